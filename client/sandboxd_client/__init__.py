@@ -1,0 +1,40 @@
+"""The Python client for sandboxd. The names here are its whole public surface."""
+
+from sandboxd_client._async import AsyncClient, AsyncSandbox, AsyncStream
+from sandboxd_client._errors import (
+    DaemonUnavailableError,
+    InvalidRequestError,
+    LimitError,
+    PolicyError,
+    RefusedError,
+    SandboxdError,
+    SandboxLostError,
+    SandboxNotFoundError,
+    SetupError,
+    VersionMismatchError,
+)
+from sandboxd_client._sync import Client, Sandbox, Stream
+from sandboxd_client._types import Chunk, Denial, Result, SandboxInfo
+
+__all__ = [
+    "AsyncClient",
+    "AsyncSandbox",
+    "AsyncStream",
+    "Chunk",
+    "Client",
+    "DaemonUnavailableError",
+    "Denial",
+    "InvalidRequestError",
+    "LimitError",
+    "PolicyError",
+    "RefusedError",
+    "Result",
+    "Sandbox",
+    "SandboxInfo",
+    "SandboxLostError",
+    "SandboxNotFoundError",
+    "SandboxdError",
+    "SetupError",
+    "Stream",
+    "VersionMismatchError",
+]

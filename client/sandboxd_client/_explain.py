@@ -1,0 +1,30 @@
+"""Puts denials and endings into words."""
+
+import json
+import shlex
+
+from sandboxd_client._types import Denial, Result
+
+_OPTIONS = {"write": "--write", "read": "--read", "allow": "--allow-host", "host_ports": "--host-port"}
+_VERBS = {"write": "writing", "read": "reading"}
+
+
+def explain_denial(denial: Denial) -> tuple[str, str]:
+    """What was refused and why; and what to do about it, which may be nothing."""
+    what = f"denied {_VERBS.get(denial.kind, 'connecting to')} {denial.target}: {denial.rule}"
+    if not denial.grant:
+        return what, denial.advice
+    settings = [(table, key, value) for table, keys in denial.grant.items() for key, value in keys.items()]
+    if all(key in _OPTIONS for _, key, _ in settings):
+        grant = shlex.join(word for _, key, values in settings for v in values for word in (_OPTIONS[key], str(v)))
+    else:
+        grant = ", ".join(f"{table}.{key} = {json.dumps(value)}" for table, key, value in settings) + " in a policy"
+    return what, f"To allow it: {grant}{'. ' if denial.advice else ''}{denial.advice}"
+
+
+def explain_ending(result: Result) -> str:
+    return {
+        "timeout": "the command timed out, and was killed",
+        "memory": "the command passed limits.memory, and a process was killed",
+        "cancelled": "the sandbox was closed while the command ran",
+    }.get(result.ending, "")

@@ -1,0 +1,59 @@
+"""Where a user's daemon keeps its socket and state."""
+
+import os
+import sys
+from urllib.parse import quote, unquote
+
+from sandboxd_client._errors import SetupError
+
+_MAX_SOCKET_PATH = 103 if sys.platform == "darwin" else 107
+
+
+class Locations:
+    def __init__(self, state: str) -> None:
+        self.state = state
+        self.run = os.path.join(state, "run")
+        self.socket = os.path.join(self.run, "sock")
+        self.daemon_lock = os.path.join(self.run, "daemon.lock")
+        self.start_lock = os.path.join(self.run, "start.lock")
+        self.log = os.path.join(self.run, "daemon.log")
+        self.sandboxes = os.path.join(state, "sandboxes")
+        self.caches = os.path.join(state, "caches")
+        self.quarantine = os.path.join(state, "quarantine")
+
+    @classmethod
+    def from_environment(cls) -> "Locations":
+        base = os.environ.get("XDG_STATE_HOME", "")
+        usual = os.path.join(base if os.path.isabs(base) else "~/.local/state", "sandboxd")
+        return cls(os.path.realpath(os.path.expanduser(os.environ.get("SANDBOXD_HOME") or usual)))
+
+    @staticmethod
+    def address_of(path: str) -> str:
+        return "unix:" + quote(os.fsencode(path))
+
+
+def socket_path(address: str) -> str | None:
+    """None for an address that is no unix socket."""
+    if address.startswith("unix:"):
+        return unquote(address.removeprefix("unix:").removeprefix("//"), errors="surrogateescape")
+    return address if "/" in address and ":" not in address.partition("/")[0] else None
+
+
+def check_socket_path(path: str) -> None:
+    if len(os.fsencode(path)) > _MAX_SOCKET_PATH:
+        raise SetupError(
+            f"cannot use the socket {path}: a socket's path may have at most {_MAX_SOCKET_PATH} bytes. "
+            "Set SANDBOXD_HOME to a shorter one"
+        )
+
+
+def make_private(folder: str) -> None:
+    """Makes a folder that only this user can enter, or checks that it is one."""
+    try:
+        os.makedirs(os.path.dirname(folder), 0o700, exist_ok=True)
+        os.makedirs(folder, 0o700, exist_ok=True)
+        found = os.stat(folder)
+    except OSError as error:
+        raise SetupError(f"cannot make {folder}: {error.strerror}. Set SANDBOXD_HOME to a writable folder") from None
+    if found.st_uid != os.geteuid() or found.st_mode & 0o077:
+        raise SetupError(f"cannot keep a socket in {folder}: the folder must be yours, with mode 0700")

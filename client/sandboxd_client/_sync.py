@@ -1,0 +1,232 @@
+"""The blocking client."""
+
+import contextlib
+import threading
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, Self, Unpack
+
+import grpc
+
+from sandboxd_client import _wire
+from sandboxd_client._daemon import CHANNEL_OPTIONS, Daemon
+from sandboxd_client._errors import DaemonUnavailableError, SandboxdError, SandboxLostError, SandboxNotFoundError
+from sandboxd_client._types import Chunk, Denial, Result, SandboxInfo
+from sandboxd_client._v1 import sandbox_pb2 as pb
+from sandboxd_client._v1.sandbox_pb2_grpc import SandboxServiceStub
+from sandboxd_client._wire import Command, Path, SandboxOptions
+
+
+class Client:
+    """A connection to the user's daemon, which is started on first use. Threads may share one."""
+
+    def __init__(self, address: str | None = None) -> None:
+        self._daemon = Daemon(address)
+        self._lock = threading.Lock()
+        self._channels: list[grpc.Channel] = []
+        self._stub: SandboxServiceStub | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Cancels the calls in flight. Sandboxes stay open."""
+        with self._lock:
+            self._stub = None
+            while self._channels:
+                self._channels.pop().close()
+
+    def run(
+        self,
+        command: Command,
+        *,
+        cwd: Path | None = None,
+        env: Mapping[str, str] | None = None,
+        stdin: bytes | str = b"",
+        timeout: float | None = None,
+        **options: Unpack[SandboxOptions],
+    ) -> Result:
+        """Runs one command in a sandbox of its own. A str goes to the shell."""
+        return self._run(_wire.run_request(_wire.spec(options, cwd), command, None, env, timeout), stdin)
+
+    def sandbox(self, *, cwd: Path | None = None, **options: Unpack[SandboxOptions]) -> "Sandbox":
+        """Starts a sandbox. Leaving its `with` block closes it."""
+        request = pb.CreateSandboxRequest(spec=_wire.spec(options, cwd))
+        with self._calling(afresh=True) as stub:
+            return Sandbox(self, _wire.info_from(stub.CreateSandbox(request).sandbox), owned=True)
+
+    def attach(self, sandbox_id: str) -> "Sandbox":
+        """An open sandbox. Leaving its `with` block does not close it."""
+        with self._calling(afresh=True) as stub:
+            message = stub.GetSandbox(pb.GetSandboxRequest(sandbox_id=sandbox_id)).sandbox
+        return Sandbox(self, _wire.info_from(message), owned=False)
+
+    def sandboxes(self) -> list[SandboxInfo]:
+        with self._calling(afresh=True) as stub:
+            return [_wire.info_from(message) for message in stub.ListSandboxes(pb.ListSandboxesRequest()).sandboxes]
+
+    def _connect(self, afresh: bool = False) -> SandboxServiceStub:
+        """A call that needs no earlier state starts `afresh`: a daemon that has gone is then started again."""
+        with self._lock:
+            if not self._stub or (afresh and not self._daemon.is_listening()):
+                self._daemon.ensure()
+                # Other threads may still be in calls on the channel before, which must end with their own errors.
+                while len(self._channels) > 1:
+                    self._channels.pop(0).close()
+                self._channels.append(grpc.insecure_channel(self._daemon.address, CHANNEL_OPTIONS))
+                self._stub = SandboxServiceStub(self._channels[-1])
+            return self._stub
+
+    @contextlib.contextmanager
+    def _calling(self, afresh: bool = False, path: Path | None = None) -> Iterator[SandboxServiceStub]:
+        stub = self._connect(afresh)
+        try:
+            yield stub
+        except grpc.RpcError as error:
+            raise self._failure(error, stub, path) from None
+
+    def _failure(self, error: grpc.RpcError, stub: SandboxServiceStub, path: Path | None = None) -> Exception:
+        failure = _wire.error_from(error, path)
+        if isinstance(failure, DaemonUnavailableError) and self._stub is stub:
+            self._stub = None
+        return failure
+
+    def _run(self, request: pb.RunRequest, stdin: bytes | str) -> Result:
+        data = _wire.as_bytes(stdin)
+        if len(data) > _wire.CHUNK_BYTES:
+            return Stream(self, _wire.stream_start(request, collect=True), data).wait()
+        request.stdin = bytes(data)
+        with self._calling(afresh=request.HasField("spec")) as stub:
+            return _wire.result_from(stub.Run(request).result)
+
+
+class Sandbox:
+    """Made by `Client.sandbox` and `Client.attach`. Threads may share one."""
+
+    def __init__(self, client: Client, info: SandboxInfo, owned: bool) -> None:
+        self._client, self._owned = client, owned
+        self.id = info.id
+        self.info = info
+        """As it was when this object was made."""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._owned:
+            self.close()
+
+    def close(self) -> list[Denial]:
+        """Kills all its processes, if it is still there. Returns the denials that no result has carried."""
+        if self._client._daemon.is_listening():
+            gone = contextlib.suppress(SandboxNotFoundError, SandboxLostError, DaemonUnavailableError)
+            with gone, self._client._calling() as stub:
+                return _wire.denials_from(stub.CloseSandbox(pb.CloseSandboxRequest(sandbox_id=self.id)))
+        return []
+
+    def run(
+        self,
+        command: Command,
+        cwd: Path | None = None,
+        env: Mapping[str, str] | None = None,
+        stdin: bytes | str = b"",
+        timeout: float | None = None,
+    ) -> Result:
+        """Runs a command to its end. A str goes to the shell."""
+        return self._client._run(_wire.run_request(self.id, command, cwd, env, timeout), stdin)
+
+    def stream(
+        self,
+        command: Command,
+        cwd: Path | None = None,
+        env: Mapping[str, str] | None = None,
+        stdin: bytes | str | Iterable[bytes] = b"",
+        timeout: float | None = None,
+        terminal: tuple[int, int] | None = None,
+    ) -> "Stream":
+        """Starts a command. An iterable `stdin` is read in another thread. `terminal` is (rows, columns)."""
+        start = _wire.stream_start(_wire.run_request(self.id, command, cwd, env, timeout), terminal)
+        return Stream(self._client, start, stdin)
+
+    def read_file(self, path: Path) -> bytes:
+        with self._client._calling(path=path) as stub:
+            return b"".join(message.data for message in stub.ReadFile(_wire.read_request(self.id, path)))
+
+    def write_file(self, path: Path, data: bytes | str) -> None:
+        with self._client._calling(path=path) as stub:
+            stub.WriteFile(_wire.write_requests(self.id, path, data))
+
+
+class Stream:
+    """A running command. Iterate over it for its output. Closing or dropping it before its end kills the command."""
+
+    def __init__(self, client: Client, start: pb.StreamRequest, stdin: bytes | str | Iterable[bytes]) -> None:
+        def requests() -> Iterator[pb.StreamRequest]:
+            yield start
+            for data in [stdin] if isinstance(stdin, bytes | bytearray | str) else stdin:
+                yield from (pb.StreamRequest(stdin=piece) for piece in _wire.pieces(data))
+
+        self.result: Result | None = None
+        """Set once the iteration has ended."""
+        self._client = client
+        self._stub = client._connect(afresh=start.start.run.HasField("spec"))
+        self._call: Any = self._stub.Stream(requests())
+        self._started = self._next().started
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __del__(self) -> None:
+        with contextlib.suppress(Exception):
+            self.close()
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Chunk:
+        if self.result is None:
+            message = self._next()
+            if not message.HasField("result"):
+                return Chunk(message.stdout, message.stderr)
+            self.result = _wire.result_from(message.result)
+            self._call.cancel()  # input may still be on its way
+        raise StopIteration
+
+    def wait(self) -> Result:
+        """Drops the rest of the output, and returns the result."""
+        while self.result is None:
+            next(self, None)
+        return self.result
+
+    def send_signal(self, number: int) -> None:
+        """Signals the command's process group."""
+        self._control(_wire.signal_request(self._started.command_id, number))
+
+    def resize(self, rows: int, columns: int) -> None:
+        self._control(pb.ControlRequest(command_id=self._started.command_id, resize=_wire.window(rows, columns)))
+
+    def close(self) -> None:
+        """Kills the command and all that it started, unless it has ended."""
+        if self.result is None:
+            self.result = _wire.CANCELLED
+            self._call.cancel()
+
+    def _control(self, request: pb.ControlRequest) -> None:
+        with self._client._calling() as stub:
+            stub.Control(request)
+
+    def _next(self) -> pb.StreamResponse:
+        try:
+            message: pb.StreamResponse = next(self._call)
+        except StopIteration:
+            raise SandboxdError("the daemon ended the stream with no result") from None
+        except grpc.RpcError as error:
+            if self.result:  # another thread closed it
+                return _wire.CANCELLED_RESPONSE
+            raise self._client._failure(error, self._stub) from None
+        return message

@@ -1,0 +1,51 @@
+"""What calls return. Fields may be added at the end."""
+
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Denial:
+    """Something that the sandbox refused."""
+
+    kind: str
+    """One of "write", "read", "network" and "socket". More may be added."""
+    target: str
+    rule: str
+    grant: dict[str, Any] | None
+    """The smallest policy layer that would allow it. Never apply one without asking a person."""
+    observed: bool
+    """False if it was inferred from the command's output, which a command can forge."""
+    advice: str = ""
+
+
+@dataclass(frozen=True)
+class Result:
+    exit_code: int
+    """The command's own; 128+n for signal n; 124 for a timeout; 126 if it could not be run; 127 if not found."""
+    ending: str
+    """One of "exited", "signaled", "timeout", "memory", "cancelled" and "not_started". More may be added."""
+    stdout: bytes
+    stderr: bytes
+    truncated: bool
+    """Whether a stream passed the policy's `limits.output`, and is its head followed by its tail."""
+    denials: list[Denial]
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """Some streamed output. One of the two is empty."""
+
+    stdout: bytes
+    stderr: bytes
+
+
+@dataclass(frozen=True)
+class SandboxInfo:
+    id: str
+    workspace: str
+    mode: str
+    dropped_env: list[str]
+    """The names in the caller's environment that the policy kept out."""
+    busy: bool
+    """Whether it had a live process."""

@@ -1,0 +1,324 @@
+from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class Ending(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    ENDING_UNSPECIFIED: _ClassVar[Ending]
+    ENDING_EXITED: _ClassVar[Ending]
+    ENDING_SIGNALED: _ClassVar[Ending]
+    ENDING_TIMEOUT: _ClassVar[Ending]
+    ENDING_MEMORY: _ClassVar[Ending]
+    ENDING_CANCELLED: _ClassVar[Ending]
+    ENDING_NOT_STARTED: _ClassVar[Ending]
+ENDING_UNSPECIFIED: Ending
+ENDING_EXITED: Ending
+ENDING_SIGNALED: Ending
+ENDING_TIMEOUT: Ending
+ENDING_MEMORY: Ending
+ENDING_CANCELLED: Ending
+ENDING_NOT_STARTED: Ending
+
+class SandboxSpec(_message.Message):
+    __slots__ = ("workspace", "cwd", "policy", "environment", "umask")
+    WORKSPACE_FIELD_NUMBER: _ClassVar[int]
+    CWD_FIELD_NUMBER: _ClassVar[int]
+    POLICY_FIELD_NUMBER: _ClassVar[int]
+    ENVIRONMENT_FIELD_NUMBER: _ClassVar[int]
+    UMASK_FIELD_NUMBER: _ClassVar[int]
+    workspace: bytes
+    cwd: bytes
+    policy: _containers.RepeatedCompositeFieldContainer[PolicyLayer]
+    environment: _containers.RepeatedScalarFieldContainer[bytes]
+    umask: int
+    def __init__(self, workspace: _Optional[bytes] = ..., cwd: _Optional[bytes] = ..., policy: _Optional[_Iterable[_Union[PolicyLayer, _Mapping]]] = ..., environment: _Optional[_Iterable[bytes]] = ..., umask: _Optional[int] = ...) -> None: ...
+
+class PolicyLayer(_message.Message):
+    __slots__ = ("mode", "file", "json")
+    MODE_FIELD_NUMBER: _ClassVar[int]
+    FILE_FIELD_NUMBER: _ClassVar[int]
+    JSON_FIELD_NUMBER: _ClassVar[int]
+    mode: str
+    file: bytes
+    json: str
+    def __init__(self, mode: _Optional[str] = ..., file: _Optional[bytes] = ..., json: _Optional[str] = ...) -> None: ...
+
+class Sandbox(_message.Message):
+    __slots__ = ("id", "workspace", "mode", "dropped_env", "busy")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    WORKSPACE_FIELD_NUMBER: _ClassVar[int]
+    MODE_FIELD_NUMBER: _ClassVar[int]
+    DROPPED_ENV_FIELD_NUMBER: _ClassVar[int]
+    BUSY_FIELD_NUMBER: _ClassVar[int]
+    id: str
+    workspace: bytes
+    mode: str
+    dropped_env: _containers.RepeatedScalarFieldContainer[str]
+    busy: bool
+    def __init__(self, id: _Optional[str] = ..., workspace: _Optional[bytes] = ..., mode: _Optional[str] = ..., dropped_env: _Optional[_Iterable[str]] = ..., busy: bool = ...) -> None: ...
+
+class Command(_message.Message):
+    __slots__ = ("argv", "script", "cwd", "env", "timeout_seconds", "merge_stderr")
+    ARGV_FIELD_NUMBER: _ClassVar[int]
+    SCRIPT_FIELD_NUMBER: _ClassVar[int]
+    CWD_FIELD_NUMBER: _ClassVar[int]
+    ENV_FIELD_NUMBER: _ClassVar[int]
+    TIMEOUT_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    MERGE_STDERR_FIELD_NUMBER: _ClassVar[int]
+    argv: _containers.RepeatedScalarFieldContainer[bytes]
+    script: bytes
+    cwd: bytes
+    env: _containers.RepeatedScalarFieldContainer[bytes]
+    timeout_seconds: float
+    merge_stderr: bool
+    def __init__(self, argv: _Optional[_Iterable[bytes]] = ..., script: _Optional[bytes] = ..., cwd: _Optional[bytes] = ..., env: _Optional[_Iterable[bytes]] = ..., timeout_seconds: _Optional[float] = ..., merge_stderr: bool = ...) -> None: ...
+
+class Result(_message.Message):
+    __slots__ = ("exit_code", "ending", "stdout", "stderr", "truncated", "denials")
+    EXIT_CODE_FIELD_NUMBER: _ClassVar[int]
+    ENDING_FIELD_NUMBER: _ClassVar[int]
+    STDOUT_FIELD_NUMBER: _ClassVar[int]
+    STDERR_FIELD_NUMBER: _ClassVar[int]
+    TRUNCATED_FIELD_NUMBER: _ClassVar[int]
+    DENIALS_FIELD_NUMBER: _ClassVar[int]
+    exit_code: int
+    ending: Ending
+    stdout: bytes
+    stderr: bytes
+    truncated: bool
+    denials: _containers.RepeatedCompositeFieldContainer[Denial]
+    def __init__(self, exit_code: _Optional[int] = ..., ending: _Optional[_Union[Ending, str]] = ..., stdout: _Optional[bytes] = ..., stderr: _Optional[bytes] = ..., truncated: bool = ..., denials: _Optional[_Iterable[_Union[Denial, _Mapping]]] = ...) -> None: ...
+
+class Denial(_message.Message):
+    __slots__ = ("kind", "target", "rule", "grant_json", "observed", "advice")
+    KIND_FIELD_NUMBER: _ClassVar[int]
+    TARGET_FIELD_NUMBER: _ClassVar[int]
+    RULE_FIELD_NUMBER: _ClassVar[int]
+    GRANT_JSON_FIELD_NUMBER: _ClassVar[int]
+    OBSERVED_FIELD_NUMBER: _ClassVar[int]
+    ADVICE_FIELD_NUMBER: _ClassVar[int]
+    kind: str
+    target: str
+    rule: str
+    grant_json: str
+    observed: bool
+    advice: str
+    def __init__(self, kind: _Optional[str] = ..., target: _Optional[str] = ..., rule: _Optional[str] = ..., grant_json: _Optional[str] = ..., observed: bool = ..., advice: _Optional[str] = ...) -> None: ...
+
+class Terminal(_message.Message):
+    __slots__ = ("size", "stdin", "stdout", "stderr", "plain")
+    SIZE_FIELD_NUMBER: _ClassVar[int]
+    STDIN_FIELD_NUMBER: _ClassVar[int]
+    STDOUT_FIELD_NUMBER: _ClassVar[int]
+    STDERR_FIELD_NUMBER: _ClassVar[int]
+    PLAIN_FIELD_NUMBER: _ClassVar[int]
+    size: WindowSize
+    stdin: bool
+    stdout: bool
+    stderr: bool
+    plain: bool
+    def __init__(self, size: _Optional[_Union[WindowSize, _Mapping]] = ..., stdin: bool = ..., stdout: bool = ..., stderr: bool = ..., plain: bool = ...) -> None: ...
+
+class WindowSize(_message.Message):
+    __slots__ = ("rows", "columns")
+    ROWS_FIELD_NUMBER: _ClassVar[int]
+    COLUMNS_FIELD_NUMBER: _ClassVar[int]
+    rows: int
+    columns: int
+    def __init__(self, rows: _Optional[int] = ..., columns: _Optional[int] = ...) -> None: ...
+
+class CreateSandboxRequest(_message.Message):
+    __slots__ = ("spec",)
+    SPEC_FIELD_NUMBER: _ClassVar[int]
+    spec: SandboxSpec
+    def __init__(self, spec: _Optional[_Union[SandboxSpec, _Mapping]] = ...) -> None: ...
+
+class CreateSandboxResponse(_message.Message):
+    __slots__ = ("sandbox",)
+    SANDBOX_FIELD_NUMBER: _ClassVar[int]
+    sandbox: Sandbox
+    def __init__(self, sandbox: _Optional[_Union[Sandbox, _Mapping]] = ...) -> None: ...
+
+class GetSandboxRequest(_message.Message):
+    __slots__ = ("sandbox_id",)
+    SANDBOX_ID_FIELD_NUMBER: _ClassVar[int]
+    sandbox_id: str
+    def __init__(self, sandbox_id: _Optional[str] = ...) -> None: ...
+
+class GetSandboxResponse(_message.Message):
+    __slots__ = ("sandbox",)
+    SANDBOX_FIELD_NUMBER: _ClassVar[int]
+    sandbox: Sandbox
+    def __init__(self, sandbox: _Optional[_Union[Sandbox, _Mapping]] = ...) -> None: ...
+
+class ListSandboxesRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class ListSandboxesResponse(_message.Message):
+    __slots__ = ("sandboxes",)
+    SANDBOXES_FIELD_NUMBER: _ClassVar[int]
+    sandboxes: _containers.RepeatedCompositeFieldContainer[Sandbox]
+    def __init__(self, sandboxes: _Optional[_Iterable[_Union[Sandbox, _Mapping]]] = ...) -> None: ...
+
+class CloseSandboxRequest(_message.Message):
+    __slots__ = ("sandbox_id",)
+    SANDBOX_ID_FIELD_NUMBER: _ClassVar[int]
+    sandbox_id: str
+    def __init__(self, sandbox_id: _Optional[str] = ...) -> None: ...
+
+class CloseSandboxResponse(_message.Message):
+    __slots__ = ("denials",)
+    DENIALS_FIELD_NUMBER: _ClassVar[int]
+    denials: _containers.RepeatedCompositeFieldContainer[Denial]
+    def __init__(self, denials: _Optional[_Iterable[_Union[Denial, _Mapping]]] = ...) -> None: ...
+
+class RunRequest(_message.Message):
+    __slots__ = ("sandbox_id", "spec", "command", "stdin")
+    SANDBOX_ID_FIELD_NUMBER: _ClassVar[int]
+    SPEC_FIELD_NUMBER: _ClassVar[int]
+    COMMAND_FIELD_NUMBER: _ClassVar[int]
+    STDIN_FIELD_NUMBER: _ClassVar[int]
+    sandbox_id: str
+    spec: SandboxSpec
+    command: Command
+    stdin: bytes
+    def __init__(self, sandbox_id: _Optional[str] = ..., spec: _Optional[_Union[SandboxSpec, _Mapping]] = ..., command: _Optional[_Union[Command, _Mapping]] = ..., stdin: _Optional[bytes] = ...) -> None: ...
+
+class RunResponse(_message.Message):
+    __slots__ = ("result",)
+    RESULT_FIELD_NUMBER: _ClassVar[int]
+    result: Result
+    def __init__(self, result: _Optional[_Union[Result, _Mapping]] = ...) -> None: ...
+
+class StreamRequest(_message.Message):
+    __slots__ = ("start", "stdin")
+    START_FIELD_NUMBER: _ClassVar[int]
+    STDIN_FIELD_NUMBER: _ClassVar[int]
+    start: StreamStart
+    stdin: bytes
+    def __init__(self, start: _Optional[_Union[StreamStart, _Mapping]] = ..., stdin: _Optional[bytes] = ...) -> None: ...
+
+class StreamStart(_message.Message):
+    __slots__ = ("run", "terminal", "collect")
+    RUN_FIELD_NUMBER: _ClassVar[int]
+    TERMINAL_FIELD_NUMBER: _ClassVar[int]
+    COLLECT_FIELD_NUMBER: _ClassVar[int]
+    run: RunRequest
+    terminal: Terminal
+    collect: bool
+    def __init__(self, run: _Optional[_Union[RunRequest, _Mapping]] = ..., terminal: _Optional[_Union[Terminal, _Mapping]] = ..., collect: bool = ...) -> None: ...
+
+class StreamResponse(_message.Message):
+    __slots__ = ("started", "stdout", "stderr", "result")
+    STARTED_FIELD_NUMBER: _ClassVar[int]
+    STDOUT_FIELD_NUMBER: _ClassVar[int]
+    STDERR_FIELD_NUMBER: _ClassVar[int]
+    RESULT_FIELD_NUMBER: _ClassVar[int]
+    started: StreamStarted
+    stdout: bytes
+    stderr: bytes
+    result: Result
+    def __init__(self, started: _Optional[_Union[StreamStarted, _Mapping]] = ..., stdout: _Optional[bytes] = ..., stderr: _Optional[bytes] = ..., result: _Optional[_Union[Result, _Mapping]] = ...) -> None: ...
+
+class StreamStarted(_message.Message):
+    __slots__ = ("command_id", "sandbox")
+    COMMAND_ID_FIELD_NUMBER: _ClassVar[int]
+    SANDBOX_FIELD_NUMBER: _ClassVar[int]
+    command_id: str
+    sandbox: Sandbox
+    def __init__(self, command_id: _Optional[str] = ..., sandbox: _Optional[_Union[Sandbox, _Mapping]] = ...) -> None: ...
+
+class ControlRequest(_message.Message):
+    __slots__ = ("command_id", "signal", "resize", "close_output")
+    COMMAND_ID_FIELD_NUMBER: _ClassVar[int]
+    SIGNAL_FIELD_NUMBER: _ClassVar[int]
+    RESIZE_FIELD_NUMBER: _ClassVar[int]
+    CLOSE_OUTPUT_FIELD_NUMBER: _ClassVar[int]
+    command_id: str
+    signal: str
+    resize: WindowSize
+    close_output: int
+    def __init__(self, command_id: _Optional[str] = ..., signal: _Optional[str] = ..., resize: _Optional[_Union[WindowSize, _Mapping]] = ..., close_output: _Optional[int] = ...) -> None: ...
+
+class ControlResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class ReadFileRequest(_message.Message):
+    __slots__ = ("sandbox_id", "path")
+    SANDBOX_ID_FIELD_NUMBER: _ClassVar[int]
+    PATH_FIELD_NUMBER: _ClassVar[int]
+    sandbox_id: str
+    path: bytes
+    def __init__(self, sandbox_id: _Optional[str] = ..., path: _Optional[bytes] = ...) -> None: ...
+
+class ReadFileResponse(_message.Message):
+    __slots__ = ("data",)
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    data: bytes
+    def __init__(self, data: _Optional[bytes] = ...) -> None: ...
+
+class WriteFileRequest(_message.Message):
+    __slots__ = ("sandbox_id", "path", "data")
+    SANDBOX_ID_FIELD_NUMBER: _ClassVar[int]
+    PATH_FIELD_NUMBER: _ClassVar[int]
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    sandbox_id: str
+    path: bytes
+    data: bytes
+    def __init__(self, sandbox_id: _Optional[str] = ..., path: _Optional[bytes] = ..., data: _Optional[bytes] = ...) -> None: ...
+
+class WriteFileResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class GetStatusRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class GetStatusResponse(_message.Message):
+    __slots__ = ("version", "pid", "sandboxes")
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    PID_FIELD_NUMBER: _ClassVar[int]
+    SANDBOXES_FIELD_NUMBER: _ClassVar[int]
+    version: str
+    pid: int
+    sandboxes: int
+    def __init__(self, version: _Optional[str] = ..., pid: _Optional[int] = ..., sandboxes: _Optional[int] = ...) -> None: ...
+
+class DiagnoseRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class DiagnoseResponse(_message.Message):
+    __slots__ = ("checks",)
+    CHECKS_FIELD_NUMBER: _ClassVar[int]
+    checks: _containers.RepeatedCompositeFieldContainer[Check]
+    def __init__(self, checks: _Optional[_Iterable[_Union[Check, _Mapping]]] = ...) -> None: ...
+
+class Check(_message.Message):
+    __slots__ = ("name", "ok", "detail")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    OK_FIELD_NUMBER: _ClassVar[int]
+    DETAIL_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    ok: bool
+    detail: str
+    def __init__(self, name: _Optional[str] = ..., ok: bool = ..., detail: _Optional[str] = ...) -> None: ...
+
+class StopRequest(_message.Message):
+    __slots__ = ("if_idle",)
+    IF_IDLE_FIELD_NUMBER: _ClassVar[int]
+    if_idle: bool
+    def __init__(self, if_idle: bool = ...) -> None: ...
+
+class StopResponse(_message.Message):
+    __slots__ = ("stopping",)
+    STOPPING_FIELD_NUMBER: _ClassVar[int]
+    stopping: bool
+    def __init__(self, stopping: bool = ...) -> None: ...

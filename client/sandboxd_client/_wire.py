@@ -1,0 +1,219 @@
+"""Builds requests and reads responses, for both clients."""
+
+import errno
+import json
+import os
+import signal
+import sys
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, TypedDict
+
+import grpc
+
+from sandboxd_client import _errors
+from sandboxd_client._errors import DaemonUnavailableError, InvalidRequestError, LimitError, PolicyError, SandboxdError
+from sandboxd_client._types import Denial, Result, SandboxInfo
+from sandboxd_client._v1 import sandbox_pb2 as pb
+
+MAX_REQUEST_BYTES = 16 << 20
+CHUNK_BYTES = 1 << 20
+MODES = ("read-only", "workspace-write", "full-access", "danger-full-access", "untrusted")
+
+Path = str | bytes | os.PathLike[str] | os.PathLike[bytes]
+Command = str | bytes | Sequence[Path]
+Layer = str | os.PathLike[str] | Mapping[str, Any]
+
+
+class SandboxOptions(TypedDict, total=False):
+    workspace: Path | None
+    mode: str | None
+    policy: Layer | Sequence[Layer] | None
+    write: Iterable[Path]
+    read: Iterable[Path]
+    hide: Iterable[Path]
+    allow_hosts: Iterable[str]
+    stage: bool | str
+
+
+_LISTS = {
+    "write": ("filesystem", "write"),
+    "read": ("filesystem", "read"),
+    "hide": ("filesystem", "hide"),
+    "allow_hosts": ("network", "allow"),
+}
+
+
+def spec(options: SandboxOptions, cwd: Path | None = None) -> pb.SandboxSpec:
+    if unknown := options.keys() - SandboxOptions.__annotations__.keys():
+        raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
+    policy, workspace = options.get("policy"), options.get("workspace")
+    layers = [policy] if isinstance(policy, str | os.PathLike | Mapping) else list(policy or ())
+    last: dict[str, Any] = {key: value for key in ("mode", "stage") if (value := options.get(key))}
+    for option, (table, key) in _LISTS.items():
+        if entries := options.get(option):
+            one = isinstance(entries, str | bytes | os.PathLike)
+            last.setdefault(table, {})[key] = [os.fsdecode(entry) for entry in ([entries] if one else entries)]  # type: ignore[attr-defined]
+    if workspace is not None and not os.fspath(workspace):
+        raise InvalidRequestError("cannot use an empty path as the workspace")
+    start = _absolute(os.path.join(_encode(workspace or "."), _encode(cwd or ""))) if cwd or not workspace else b""
+    return pb.SandboxSpec(
+        workspace=_absolute(workspace) if workspace else b"",
+        cwd=start,
+        policy=[_layer(layer) for layer in layers + ([last] if last else [])],
+        environment=[name + b"=" + value for name, value in os.environb.items() if name],
+        umask=_umask(),
+    )
+
+
+def _encode(value: Path) -> bytes:
+    try:
+        return os.fsencode(value)
+    except UnicodeEncodeError as error:
+        raise InvalidRequestError(f"cannot encode {value!r:.100}: {error.reason}") from None
+
+
+def _absolute(path: Path) -> bytes:
+    """Leaves .. for the daemon, which resolves it as the kernel would."""
+    try:
+        return _encode(path) if os.path.isabs(path) else os.path.join(os.getcwdb(), _encode(path))
+    except FileNotFoundError:
+        raise InvalidRequestError("cannot use the current folder: it no longer exists") from None
+
+
+def _umask() -> int | None:
+    """Read without setting it, which would race with the program's other threads."""
+    if sys.platform == "linux":
+        with open("/proc/self/status", "rb", buffering=0) as status:
+            return int(status.read(256).partition(b"Umask:")[2].split()[0], 8)
+    return None
+
+
+def _layer(layer: Layer) -> pb.PolicyLayer:
+    if isinstance(layer, Mapping):
+        try:
+            return pb.PolicyLayer(json=json.dumps(dict(layer), default=os.fsdecode))
+        except (TypeError, ValueError, RecursionError) as error:
+            raise PolicyError(f"cannot use the policy: {error}") from None
+    if not isinstance(layer, str | os.PathLike):
+        raise PolicyError(f"cannot use {layer!r:.100} as a policy: give a mode's name, a file or a dict")
+    if isinstance(layer, str) and layer.lower() in MODES:
+        return pb.PolicyLayer(mode=layer)
+    if not os.path.lexists(path := os.path.expanduser(layer)):
+        raise PolicyError(
+            f"cannot use the policy {os.fspath(layer)}: it is no file, and none of {', '.join(MODES[:3])}"
+        )
+    return pb.PolicyLayer(file=_absolute(path))
+
+
+def run_request(
+    target: str | pb.SandboxSpec,
+    command: Command,
+    cwd: Path | None,
+    env: Mapping[str, str] | None,
+    timeout: float | None,
+) -> pb.RunRequest:
+    request = pb.RunRequest(sandbox_id=target) if isinstance(target, str) else pb.RunRequest(spec=target)
+    message = request.command
+    if isinstance(command, str | bytes):
+        message.script = _encode(command)
+    else:
+        message.argv.extend(map(_encode, command))
+    if cwd:
+        message.cwd = _encode(cwd)
+    for name, value in env.items() if env else ():
+        if "=" in name:
+            raise InvalidRequestError(f"cannot use {name!r} as a variable's name")
+        message.env.append(_encode(name) + b"=" + _encode(value))
+    if timeout is not None:
+        message.timeout_seconds = timeout
+    if request.ByteSize() > MAX_REQUEST_BYTES - CHUNK_BYTES:
+        raise LimitError(
+            f"cannot send the command: it is too large, with {request.ByteSize():,} bytes. The limit is 15 MiB"
+        )
+    return request
+
+
+def stream_start(
+    run: pb.RunRequest, terminal: tuple[int, int] | None = None, collect: bool = False
+) -> pb.StreamRequest:
+    screen = pb.Terminal(size=window(*terminal), stdin=True, stdout=True, stderr=True) if terminal else None
+    return pb.StreamRequest(start=pb.StreamStart(run=run, terminal=screen, collect=collect))
+
+
+def window(rows: int, columns: int) -> pb.WindowSize:
+    return pb.WindowSize(rows=rows, columns=columns)
+
+
+def signal_request(command_id: str, number: int) -> pb.ControlRequest:
+    return pb.ControlRequest(command_id=command_id, signal=signal.Signals(number).name)
+
+
+def as_bytes(data: bytes | str) -> bytes:
+    return _encode(data) if isinstance(data, str) else data
+
+
+def pieces(data: bytes | str) -> Iterator[bytes]:
+    view = memoryview(as_bytes(data))
+    return (bytes(view[at : at + CHUNK_BYTES]) for at in range(0, len(view), CHUNK_BYTES))
+
+
+def read_request(sandbox_id: str, path: Path) -> pb.ReadFileRequest:
+    return pb.ReadFileRequest(sandbox_id=sandbox_id, path=_encode(path))
+
+
+def write_requests(sandbox_id: str, path: Path, data: bytes | str) -> Iterator[pb.WriteFileRequest]:
+    """Bad arguments raise here, and not in the thread that gRPC sends from."""
+    rest = pieces(data)
+    first = pb.WriteFileRequest(sandbox_id=sandbox_id, path=_encode(path), data=next(rest, b""))
+
+    def requests() -> Iterator[pb.WriteFileRequest]:
+        yield first
+        yield from (pb.WriteFileRequest(data=piece) for piece in rest)
+
+    return requests()
+
+
+def result_from(message: pb.Result) -> Result:
+    ending = _ENDINGS.get(message.ending, "unknown")
+    return Result(message.exit_code, ending, message.stdout, message.stderr, message.truncated, denials_from(message))
+
+
+_ENDINGS = {number: name.removeprefix("ENDING_").lower() for name, number in pb.Ending.items()}
+
+
+def denials_from(message: pb.Result | pb.CloseSandboxResponse) -> list[Denial]:
+    return [
+        Denial(d.kind, d.target, d.rule, json.loads(d.grant_json) if d.grant_json else None, d.observed, d.advice)
+        for d in message.denials
+    ]
+
+
+def info_from(message: pb.Sandbox) -> SandboxInfo:
+    return SandboxInfo(
+        message.id, os.fsdecode(message.workspace), message.mode, list(message.dropped_env), message.busy
+    )
+
+
+def error_from(error: Any, path: Path | None = None) -> Exception:
+    """The typed error behind a failed call; for a file operation, the OSError that open() would raise."""
+    # These take 20 ms to import, and most runs never need them.
+    from google.rpc import error_details_pb2, status_pb2
+
+    message, info = error.details() or error.code().name, error_details_pb2.ErrorInfo()
+    for key, value in error.trailing_metadata() or ():
+        for detail in status_pb2.Status.FromString(value).details if key == "grpc-status-details-bin" else ():
+            detail.Unpack(info)
+    if info.reason == _errors.FILE_ERROR:
+        return OSError(getattr(errno, info.metadata["errno"], errno.EIO), message, path and os.fspath(path))
+    for kind in SandboxdError.__subclasses__():
+        if kind.reason == info.reason:
+            return kind(message)
+    if error.code() is grpc.StatusCode.RESOURCE_EXHAUSTED:
+        return LimitError(f"the daemon refused the request as too large, or one too many: {message}")
+    if error.code() in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED) or not info.reason:
+        return DaemonUnavailableError(f"lost the connection to the daemon: {message}")
+    return SandboxdError(message)
+
+
+CANCELLED_RESPONSE = pb.StreamResponse(result=pb.Result(exit_code=128 + signal.SIGKILL, ending=pb.ENDING_CANCELLED))
+CANCELLED = result_from(CANCELLED_RESPONSE.result)
