@@ -1,0 +1,1 @@
+"""The built-in policies: a file for each mode, and the lists that they share."""

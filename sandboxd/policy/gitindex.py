@@ -1,0 +1,118 @@
+"""Finds the gitlinks in a git index, as gitformat-index(5) describes it.
+
+A command can write the index, so this reads it the way git does, however odd it is, and stops quietly where git would
+give up. dulwich is not used: it does not follow a split index, in which a gitlink could then hide.
+"""
+
+import contextlib
+import os
+import struct
+import time
+from collections.abc import Iterator
+
+from sandboxd.policy.disk import Disk, Stamp, child
+
+MAX_INDEX_BYTES = 512 << 20  # about five million files
+_SETTLED_NS = 50_000_000  # a younger file could change again within its timestamp's tick
+_known: dict[str, tuple[list[tuple[str, Stamp | None]], list[str]]] = {}
+
+
+def gitlinks(disk: Disk, git_folder: str, hash_size: int) -> list[str]:
+    """Their paths, relative to the worktree."""
+    stamps, paths = _known.get(git_folder, ([], []))
+    if stamps and all(disk.depend_on(file) == stamp for file, stamp in stamps):
+        return paths
+    stamps = []
+
+    def read(name: str) -> _Index:
+        file = child(git_folder, name)
+        stamps.append((file, disk.depend_on(file)))
+        return _Index(disk.read(file, MAX_INDEX_BYTES), hash_size)
+
+    started = time.time_ns()
+    index = read("index")
+    entries = index.entries()
+    names = [name for name, is_gitlink in entries if is_gitlink]
+    for shared_name, replaced in index.splits():
+        shared = read(shared_name).entries()
+        names += [name for name, is_gitlink in shared if is_gitlink]
+        # The first entries have no names: each replaces the shared entry at the next position in the bitmap.
+        for (_, is_gitlink), position in zip(entries, replaced, strict=False):
+            if is_gitlink and position < len(shared):
+                names.append(shared[position][0])
+    paths = sorted({os.fsdecode(name.partition(b"\0")[0]) for name in names} - {""})
+    if len(_known) > 256:
+        _known.clear()
+    if all(stamp is None or stamp[-1] < started - _SETTLED_NS for _, stamp in stamps):
+        _known[git_folder] = stamps, paths
+    return paths
+
+
+class _Index:
+    def __init__(self, data: bytes, hash_size: int) -> None:
+        self._data, self._hash_size = data, hash_size
+        self._end = len(data)
+
+    def entries(self) -> list[tuple[bytes, bool]]:
+        """Each entry's path, and whether it is a gitlink."""
+        data, flags_at = self._data, 40 + self._hash_size
+        found: list[tuple[bytes, bool]] = []
+        with contextlib.suppress(IndexError, ValueError, struct.error):
+            version, count = struct.unpack_from(">4xII", data)
+            at, name = 12, b""
+            for _ in range(count):
+                flags = data[at + flags_at] << 8 | data[at + flags_at + 1]
+                start = at + flags_at + (4 if flags & 0x4000 else 2)
+                kept = b""
+                if version == 4:  # a path repeats all but the last bytes of the one before
+                    cut, start = _varint(data, start)
+                    kept = name[: max(len(name) - cut, 0)]
+                length = flags & 0xFFF
+                end = data.index(0, start) if length == 0xFFF else start + max(length - len(kept), 0)
+                name = kept + data[start:end]
+                if len(name) > 1 << 16:
+                    raise OSError(0, "it holds a path longer than any on disk", "a git index")
+                found.append((name, data[at + 26] >> 4 == 0o16))
+                at = end + 1 if version == 4 else at + ((end - at + 8) & ~7)
+            self._end = at
+        return found
+
+    def splits(self) -> Iterator[tuple[str, Iterator[int]]]:
+        """The shared index that the entries are changes to, and the positions there that they replace."""
+        data, at, last = self._data, self._end, None
+        while at + 8 <= len(data) - self._hash_size:
+            signature, size = struct.unpack_from(">4sI", data, at)
+            if signature == b"link":
+                last = data[at + 8 : at + 8 + size]
+            elif signature != b"sdir" and not signature[:1].isupper():
+                break  # git refuses an index with a mandatory extension that it does not know
+            at += 8 + size
+        if last:
+            bitmaps = last[self._hash_size :]
+            deleted_size = 12 + 8 * int.from_bytes(bitmaps[4:8])
+            yield f"sharedindex.{last[: self._hash_size].hex()}", _set_bits(bitmaps[deleted_size:])
+
+
+def _varint(data: bytes, at: int) -> tuple[int, int]:
+    value = data[at] & 0x7F
+    while data[at] & 0x80:
+        at += 1
+        value = (value + 1) << 7 | data[at] & 0x7F
+        if value >> 64:
+            raise ValueError("too large")
+    return value, at + 1
+
+
+def _set_bits(bitmap: bytes) -> Iterator[int]:
+    """Decodes EWAH: each marker word gives a run of equal words, then a count of literal ones."""
+    count = min(int.from_bytes(bitmap[4:8]), (len(bitmap) - 8) // 8)
+    words = (int.from_bytes(bitmap[8 + 8 * n : 16 + 8 * n]) for n in range(count))
+    position = 0
+    for marker in words:
+        run = 64 * (marker >> 1 & 0xFFFFFFFF)
+        if marker & 1:
+            yield from range(position, position + run)
+        position += run
+        for _, word in zip(range(marker >> 33), words, strict=False):
+            yield from (position + bit for bit in range(64) if word >> bit & 1)
+            position += 64

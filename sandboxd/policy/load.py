@@ -1,0 +1,166 @@
+"""Reads policy files and puts their layers in order."""
+
+import functools
+import json
+import os
+import tomllib
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from importlib import resources
+from typing import Any, NamedTuple, TypeVar
+
+from sandboxd.policy import schema
+from sandboxd.policy.disk import read_regular
+from sandboxd.policy.schema import Mode, PolicyFile
+from sandboxd_client._errors import PolicyError
+
+MAX_FILE_BYTES = 1 << 20
+MAX_LAYERS = 64  # with everything that they extend
+DEFAULT_MODE: Mode = "workspace-write"
+BUILTIN_FOLDER = str(resources.files("sandboxd.policies"))
+REQUEST = "the request"
+
+_T = TypeVar("_T")
+
+
+@dataclass(frozen=True)
+class Builtin:
+    """The lists that only built-in files hold. Each dict maps a path to its reason."""
+
+    secret_names: list[str] = field(default_factory=list)
+    proxy_names: list[str] = field(default_factory=list)
+    temp: list[str] = field(default_factory=list)
+    toolchains: list[str] = field(default_factory=list)
+    caches: dict[str, str] = field(default_factory=dict)
+    credentials: dict[str, str] = field(default_factory=dict)
+    protected: dict[str, str] = field(default_factory=dict)
+    git: dict[str, str] = field(default_factory=dict)
+
+
+class Layer(NamedTuple):
+    origin: str
+    """A mode's name, a file's path, or REQUEST."""
+    content: PolicyFile
+    builtin: bool = False
+
+    @property
+    def is_file(self) -> bool:
+        return self.origin.startswith("/")
+
+
+@dataclass(frozen=True)
+class Policy:
+    """A policy's layers, earliest first, before any path is looked up."""
+
+    mode: Mode
+    layers: tuple[Layer, ...]
+    builtin: Builtin
+
+    def last(self, get: Callable[[PolicyFile], _T | None]) -> _T | None:
+        """A scalar's final value."""
+        return next((value for layer in reversed(self.layers) if (value := get(layer.content)) is not None), None)
+
+    def all(self, get: Callable[[PolicyFile], list[_T]]) -> Iterator[tuple[Layer, _T]]:
+        """A list's entries, each with its layer."""
+        return ((layer, entry) for layer in self.layers for entry in get(layer.content))
+
+
+def mode_layer(name: str) -> Layer:
+    return Layer(REQUEST, schema.validate({"version": 1, "mode": name}, REQUEST))
+
+
+def json_layer(text: str) -> Layer:
+    if len(text) > MAX_FILE_BYTES:
+        raise PolicyError(f"cannot use {REQUEST}: its policy is larger than {MAX_FILE_BYTES:,} bytes")
+    try:
+        data = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise PolicyError(f"cannot use {REQUEST}: its policy is not JSON: {error}") from None
+    return Layer(REQUEST, schema.validate({"version": 1} | data if isinstance(data, dict) else data, REQUEST))
+
+
+def file_layer(path: str) -> Layer:
+    try:
+        data = tomllib.loads(read_regular(path, MAX_FILE_BYTES).decode("utf-8-sig"))
+    except OSError as error:
+        raise PolicyError(f"cannot read the policy {path}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise PolicyError(f"cannot read the policy {path}: it is not UTF-8 text. Save it as UTF-8") from None
+    except (ValueError, RecursionError) as error:
+        raise PolicyError(f"cannot read the policy {path}: it is not valid TOML: {error}") from None
+    return Layer(path, schema.validate(data, path))
+
+
+def load(requested: Sequence[Layer]) -> Policy:
+    """Adds what each layer extends, and the final mode's own file."""
+    layers: list[Layer] = []
+    for layer in requested:
+        _extend(layer, layers, (), set())
+    mode = next((layer.content.mode for layer in reversed(layers) if layer.content.mode), DEFAULT_MODE)
+    for layer in layers:
+        _refuse_unsupported(layer)
+    chosen = max((at for at, layer in enumerate(layers) if layer.content.mode == "read-only"), default=0)
+    layers[:chosen] = map(_without_writes, layers[:chosen])
+    base, builtin = _mode_file(mode)
+    return Policy(mode, (*base, *layers), builtin)
+
+
+def _extend(layer: Layer, layers: list[Layer], chain: tuple[str, ...], done: set[str]) -> None:
+    if len(layers) + len(chain) >= MAX_LAYERS:
+        raise PolicyError(f"cannot use {layer.origin}: a policy may have at most {MAX_LAYERS} layers")
+    if layer.is_file:
+        chain = (*chain, os.path.realpath(layer.origin))
+    for name in layer.content.extends:
+        path = os.path.expanduser(name)
+        if not layer.is_file and not os.path.isabs(path):
+            raise PolicyError(
+                f"cannot use {layer.origin}: extends {name!r} has no file to start from. Make it absolute"
+            )
+        path = os.path.join(os.path.dirname(chain[-1]), path) if chain else path
+        real = os.path.realpath(path)
+        if real in chain:
+            raise PolicyError(f"cannot use {layer.origin}: extends forms a cycle: {' -> '.join((*chain, real))}")
+        if real not in done:  # a file that two others extend counts once, at its earliest place
+            done.add(real)
+            tidy = os.path.normpath(path)
+            _extend(file_layer(tidy if os.path.realpath(tidy) == real else path), layers, chain, done)
+    layers.append(layer)
+
+
+def _without_writes(layer: Layer) -> Layer:
+    filesystem = layer.content.filesystem.model_copy(update={"write": []})
+    return layer._replace(content=layer.content.model_copy(update={"filesystem": filesystem}))
+
+
+def _refuse_unsupported(layer: Layer) -> None:
+    content = layer.content
+    network = content.network
+    for setting, used in {
+        'mode = "untrusted"': content.mode == "untrusted",
+        "stage": content.stage,
+        f'backend = "{content.backend}"': content.backend in ("seatbelt", "docker"),
+        "image": content.image,
+        "workspaces": content.workspaces,
+        'network.mode = "allowlist"': network.mode == "allowlist",
+        **{f"network.{key}": value for key, value in network if key != "mode"},
+    }.items():
+        if used:
+            raise PolicyError(f"cannot use {layer.origin}: this version of sandboxd does not support {setting}")
+
+
+@functools.cache
+def _mode_file(mode: Mode) -> tuple[tuple[Layer, ...], Builtin]:
+    layers: list[Layer] = []
+    lists: dict[str, Any] = {}
+
+    def add(name: str) -> None:
+        with open(os.path.join(BUILTIN_FOLDER, name), "rb") as file:
+            data = tomllib.load(file)
+        lists.update(data.pop("builtin", {}))
+        content = schema.validate(data, name)
+        for earlier in content.extends:
+            add(earlier)
+        layers.append(Layer(mode, content, builtin=True))
+
+    add(f"{mode}.toml")
+    return tuple(layers), Builtin(**lists)

@@ -1,0 +1,104 @@
+"""The rules that follow the workspace's content: protected names, and where symlinks lead today.
+
+They only ever take access away, so they can be worked out again while a sandbox lives.
+"""
+
+import os
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+from sandboxd.policy import git
+from sandboxd.policy.disk import Disk, child, parent, within
+from sandboxd.policy.resolve import Resolved
+from sandboxd.policy.rules import Access, Basis, Rule, Rules
+
+
+@dataclass(frozen=True)
+class Protection:
+    """The rules in force for one state of the disk."""
+
+    disk: Disk
+    rules: Rules
+    names: dict[str, Rule]
+    """Each restricted name, whether or not it exists."""
+    nested: set[str]
+    """The trees that are gitlinks."""
+
+
+def exposed(name: str, rules: Rules, disk: Disk) -> list[str]:
+    """What a command could replace to take over a name: the symlinks on its way, and its end if that exists."""
+    real, links = disk.trace(name)
+    nodes = (*links, real) if disk.kind(real) else links
+    return [node for node in nodes if node != "/" and rules.writable(parent(node))]
+
+
+def protect(
+    resolved: Resolved, disk: Disk, admit: Callable[[str], bool] = lambda _: True, nested: Iterable[str] = ()
+) -> Protection:
+    """`admit` says whether a git repository is the host's, and not one that a command made.
+
+    The trees in `nested` stay protected though they have left the index, since a command could put them back.
+    """
+    fixed, rules = resolved.rules, Rules(resolved.rules)
+    names: dict[str, Rule] = {}
+    for rule in fixed:
+        if rule.name and rule.access in (Access.HIDE, Access.READ):
+            names[rule.name] = moved = rule._replace(path=disk.real(rule.name))
+            if moved.path != rule.path and (rule.access is Access.HIDE or rules.writable(moved.path)):
+                rules.add(moved)
+
+    def keep_read_only(name: str, basis: Basis, origin: str, reason: str) -> None:
+        names.setdefault(name, rule := Rule(disk.real(name), Access.READ, basis, origin, reason, name))
+        if rules.writable(rule.path):
+            rules.add(rule)
+
+    survey = _survey(resolved, disk, admit)
+    for tree in nested:
+        survey.add_nested(tree)
+    granted = {os.path.normpath(rule.name) for rule in fixed if rule.basis == "entry" and rule.access is Access.WRITE}
+    for name, reason in _protected(resolved, survey, disk).items():
+        if os.path.normpath(name) not in granted:
+            keep_read_only(name, "protected", resolved.policy.mode, reason)
+    # The submodules that are checked out can be committed to, though the folder that holds them all is protected.
+    for folder in sorted(survey.folders):
+        rule = rules.decide(folder)
+        if rule.basis == "protected" and rule.name.endswith("/modules") and fixed.writable(folder):
+            if parent(rule.path) in survey.folders and rule.path != folder:
+                rules.add(fixed.decide(folder)._replace(path=folder, name=""))
+                for name in [name for name, inner in names.items() if within(inner.path, folder)]:
+                    keep_read_only(name, "protected", resolved.policy.mode, names[name].text)
+    if resolved.policy.last(lambda content: content.filesystem.git) == "read-only":
+        for folder in survey.folders or [child(resolved.places.workspace, ".git")]:
+            keep_read_only(folder, "protected", "the policy", 'filesystem.git = "read-only"')
+    for name, reason in resolved.sealed.items():
+        keep_read_only(name, "daemon", "sandboxd", reason)
+    return Protection(disk, rules, names, survey.nested)
+
+
+def _survey(resolved: Resolved, disk: Disk, admit: Callable[[str], bool]) -> git.Survey:
+    places, policy = resolved.places, resolved.policy
+    survey = git.Survey(disk, policy.builtin.git or {"config": "", "hooks": ""}, places.workspace, places.home, admit)
+    if resolved.confined or policy.last(lambda content: content.filesystem.git) == "read-only":
+        survey.add_user_config(places.environment)
+        for top in _tops(resolved):
+            survey.add_nearest(top)
+    return survey
+
+
+def _tops(resolved: Resolved) -> list[str]:
+    return list(dict.fromkeys((resolved.places.workspace, resolved.places.start)))
+
+
+def _protected(resolved: Resolved, survey: git.Survey, disk: Disk) -> dict[str, str]:
+    if not resolved.confined:
+        return {}
+    names = dict(survey.protected)
+    for text, reason in resolved.policy.builtin.protected.items():
+        bases = [resolved.places.home] if text.startswith("~/") else _tops(resolved)
+        names |= {child(base, text.removeprefix("~/")): reason for base in bases}
+    # A hook is often a symlink to a script in the workspace.
+    for name, reason in list(names.items()):
+        folder = disk.real(name)
+        if disk.kind(folder) == "folder" and folder not in survey.folders:
+            names |= {child(folder, entry): reason for entry, kind in disk.entries(folder).items() if kind == "link"}
+    return names

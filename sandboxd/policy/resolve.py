@@ -1,0 +1,167 @@
+"""Resolves a policy for one workspace and one caller: all that a back end needs, and nothing left to decide."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from sandboxd.policy import entries, environment, git
+from sandboxd.policy.disk import Disk, parent, within
+from sandboxd.policy.entries import Places
+from sandboxd.policy.load import Policy
+from sandboxd.policy.rules import Access, Rule, Rules
+from sandboxd.policy.schema import Limits, NetworkMode
+from sandboxd_client._errors import InvalidRequestError, RefusedError, SetupError
+
+
+@dataclass(frozen=True)
+class Host:
+    """The daemon's side: its account, and its own files, which no policy opens."""
+
+    account_home: str
+    code: tuple[str, ...] = ()
+    """Never writable."""
+    state: tuple[str, ...] = ()
+    """Never visible."""
+    toolchains: tuple[str, ...] = ()
+    """Shown even if they lie in a temporary folder."""
+
+
+@dataclass(frozen=True)
+class Caller:
+    workspace: str | None
+    cwd: str | None
+    environment: Mapping[str, str]
+    umask: int = 0o022
+
+
+@dataclass(frozen=True)
+class Resolved:
+    policy: Policy
+    places: Places
+    rules: Rules
+    """Fixed for a sandbox's life. `protect` adds those that follow the workspace's content."""
+    sealed: dict[str, str]
+    """The names that stay read-only whatever the policy says, each with its reason."""
+    network: NetworkMode
+    environment: dict[str, str]
+    dropped: list[str]
+    limits: Limits
+    umask: int
+
+    @property
+    def confined(self) -> bool:
+        return self.policy.mode != "full-access"
+
+    @property
+    def own_network(self) -> bool:
+        return self.network != "open"
+
+
+def resolve(policy: Policy, caller: Caller, host: Host, disk: Disk) -> Resolved:
+    places = _places(policy, caller, host, disk)
+    rules = entries.mode_rules(policy, places, disk)
+    if policy.mode == "workspace-write" and (folder := git.outside_folder(disk, places.workspace)):
+        if rules.decide(folder).access is not Access.HIDE:
+            rules.add(Rule(folder, Access.WRITE, "mode", policy.mode, "the workspace commits into this repository"))
+    entries.add_entries(rules, policy, places, disk)
+    _add_toolchains(rules, policy, places, host, disk)
+    _add_caches(rules, policy, places, disk)
+    sealed = dict.fromkeys(host.code, "the daemon's own code")
+    sealed |= {layer.origin: "a policy file in use" for layer in policy.layers if layer.is_file}
+    _seal(rules, sealed, host, disk)
+    _check_usable(rules, places, disk)
+
+    network = policy.last(lambda content: content.network.mode) or "none"
+    variables = environment.passed(policy, caller.environment, policy.builtin.proxy_names if network == "open" else ())
+    variables = {"PATH": os.defpath, "HOME": places.home} | variables | environment.fixed(policy)
+    limits = {key: value for layer in policy.layers for key, value in layer.content.limits if value is not None}
+    dropped = sorted(caller.environment.keys() - variables.keys())
+    return Resolved(
+        policy, places, rules, sealed, network, variables, dropped, Limits.model_construct(**limits), caller.umask
+    )
+
+
+def _places(policy: Policy, caller: Caller, host: Host, disk: Disk) -> Places:
+    named_home = caller.environment.get("HOME", "")
+    home = disk.real(named_home if os.path.isabs(named_home) else host.account_home)
+    account_home = disk.real(host.account_home)
+    workspace = caller.workspace and _folder(disk, caller.workspace, "the workspace")
+    start = _folder(disk, caller.cwd, "the starting folder") if caller.cwd else workspace
+    if not start:
+        raise InvalidRequestError("cannot make a sandbox: it needs a workspace or a starting folder")
+    workspace = workspace or git.default_workspace(disk, start, home)
+    if policy.mode == "workspace-write" and (within(home, workspace) or within(account_home, workspace)):
+        raise RefusedError(
+            f"cannot use {workspace} as a workspace: all of your home would be writable. "
+            "Change to a project's folder, or pass --workspace DIR or --mode read-only"
+        )
+    return Places(workspace, start, home, account_home, caller.environment)
+
+
+def _folder(disk: Disk, path: str, role: str) -> str:
+    if not os.path.isabs(path):
+        raise InvalidRequestError(f"cannot use {path} as {role}: the path must be absolute")
+    kind = disk.kind(disk.real(path))
+    if kind != "folder":
+        raise InvalidRequestError(f"cannot use {path} as {role}: it {'is not a folder' if kind else 'does not exist'}")
+    return disk.real(path)
+
+
+def _add_toolchains(rules: Rules, policy: Policy, places: Places, host: Host, disk: Disk) -> None:
+    names = [name for text in policy.builtin.toolchains for name in places.builtin(text)]
+    for name in (*host.toolchains, *names, places.start):
+        path, links = disk.trace(name)
+        rule = rules.decide(path)
+        if rule.access is Access.TEMP and rule.path != path and disk.kind(path) and not _steered(links, rules, places):
+            rules.add(Rule(path, Access.READ, "mode", policy.mode, "the host's files are read-only"))
+
+
+def _add_caches(rules: Rules, policy: Policy, places: Places, disk: Disk) -> None:
+    names = [(name, reason) for text, reason in policy.builtin.caches.items() for name in places.builtin(text)]
+    for name, reason in sorted(names, key=lambda pair: disk.real(pair[0])):
+        path, links = disk.trace(name)
+        rule = rules.decide(path)
+        usable = disk.kind(path) == "folder" or (not disk.kind(path) and within(path, places.home))
+        # What the user's own entries say of a cache stands.
+        free = rule.access in (Access.READ, Access.TEMP) and rule.basis == "mode" and rule.path != path
+        if usable and free and not _steered(links, rules, places):
+            rules.add(Rule(path, Access.CACHE, "mode", policy.mode, f"a private cache for {reason}"))
+
+
+def _steered(links: tuple[str, ...], rules: Rules, places: Places) -> bool:
+    """Whether a command could have made one of these symlinks."""
+    own_home = within(places.home, places.workspace)
+    return any(rules.writable(parent(link)) or (within(link, places.workspace) and not own_home) for link in links)
+
+
+def _seal(rules: Rules, sealed: dict[str, str], host: Host, disk: Disk) -> None:
+    grants = [rule for rule in rules if rule.access in (Access.WRITE, Access.READ) and rule.path != "/"]
+    for name, reason in (sealed | dict.fromkeys(host.state, "the daemon's own state")).items():
+        path, hidden = disk.real(name), name in host.state
+        for rule in grants:
+            if within(rule.path, path) and (hidden or rule.access is Access.WRITE):
+                raise RefusedError(f"cannot grant {rule.access.value} on {rule.path}: {path} is {reason}")
+        if hidden:
+            rules.add(Rule(path, Access.HIDE, "daemon", "sandboxd", reason, name))
+
+
+def _check_usable(rules: Rules, places: Places, disk: Disk) -> None:
+    for role, path in (("the workspace", places.workspace), ("the starting folder", places.start)):
+        if (rule := rules.decide(path)).access is Access.HIDE:
+            raise RefusedError(f"cannot use {path} as {role}: it is hidden by {rule}")
+    for rule in rules:
+        if within(rule.path, "/proc") or (within(rule.path, "/dev") and rule.basis == "entry"):
+            if rules.decide(parent(rule.path)).access is not Access.TEMP and rules.at("/dev/shm"):
+                raise RefusedError(f"cannot apply {rule}: a sandbox has its own /proc and /dev")
+    refuse_closed(rules, disk)
+
+
+def closed_folders(rules: Rules, disk: Disk) -> list[str]:
+    """The folders that could not be looked into, but that a command could open up with chmod."""
+    owned = (folder for folder in disk.closed if (found := disk.lstat(folder)) and found.st_uid == os.geteuid())
+    return sorted(filter(rules.writable, owned))
+
+
+def refuse_closed(rules: Rules, disk: Disk) -> None:
+    for folder in closed_folders(rules, disk):
+        raise SetupError(f"cannot look for protected files in {folder}: Permission denied. Run chmod u+rx on it")

@@ -1,0 +1,161 @@
+"""The shape of a policy file, format version 1."""
+
+import difflib
+from typing import Annotated, Any, Literal, TypeVar
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic_core import ErrorDetails
+
+from sandboxd.policy import units
+from sandboxd_client._errors import PolicyError
+
+MAX_ENTRIES = 4096  # in one list
+MAX_OUTPUT = 512 << 20  # two streams of it must fit in one protobuf message
+MIN_MEMORY = 16 << 20  # below this the guest itself is killed
+
+
+def _word(value: object) -> object:
+    return value.strip().lower() if isinstance(value, str) else value
+
+
+def _mode(value: object) -> object:
+    return "full-access" if _word(value) == "danger-full-access" else _word(value)
+
+
+def _value(value: str) -> str:
+    if "\0" in value:
+        raise ValueError("it holds a NUL")
+    return value
+
+
+def _text(value: str) -> str:
+    if not 0 < len(value) <= 4096:
+        raise ValueError("it is empty, or longer than 4,096 characters")
+    return _value(value)
+
+
+def _variable(name: str) -> str:
+    if "=" in name:
+        raise ValueError(f"{name!r} is not a variable's name")
+    return _text(name)
+
+
+_T = TypeVar("_T")
+Word = Annotated[_T, BeforeValidator(_word)]
+Entries = Annotated[list[_T], Field(max_length=MAX_ENTRIES)]
+Text = Annotated[str, AfterValidator(_text)]
+Variable = Annotated[str, AfterValidator(_variable)]
+Duration = Annotated[float, BeforeValidator(units.seconds, json_schema_input_type=str | float)]
+Size = Annotated[int, BeforeValidator(units.size, json_schema_input_type=str | int)]
+Mode = Literal["read-only", "workspace-write", "full-access", "untrusted"]
+NetworkMode = Literal["none", "allowlist", "open"]
+
+
+class _Table(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True, frozen=True, defer_build=True)
+
+
+class Filesystem(_Table):
+    write: Entries[Text] = Field(
+        default=[], description="Writable paths. Relative ones start at the workspace; ~ works."
+    )
+    read: Entries[Text] = Field(default=[], description="Paths that are readable and not writable.")
+    hide: Entries[Text] = Field(default=[], description="Paths or globs that are neither readable nor writable.")
+    git: Word[Literal["commit", "read-only"]] | None = Field(default=None, description="Whether commands may commit.")
+    caches: Word[Literal["workspace", "sandbox"]] | None = Field(
+        default=None, description="How long private caches last."
+    )
+
+
+class Network(_Table):
+    mode: Word[NetworkMode] | None = None
+    allow: Entries[Text] = Field(
+        default=[], description="Names, *.wildcards, addresses and ranges. No port: 80 and 443."
+    )
+    deny: Entries[Text] = Field(default=[], description="Like allow, and always wins. No port: every port.")
+    private: Entries[Text] = Field(default=[], description="Non-public ranges that allowed names may resolve to.")
+    host_ports: Entries[Annotated[int, Field(ge=1, le=65535)]] = Field(
+        default=[], description="The host's loopback ports."
+    )
+    publish: Entries[Any] = Field(
+        default=[], description='Ports inside that the host may reach: PORT or "HOST:INSIDE".'
+    )
+    unix_sockets: Entries[Text] = Field(default=[], description="The host's sockets that may be used.")
+    ssh_agent: bool | None = Field(default=None, description="Whether the caller's ssh agent may be used.")
+
+
+class Env(_Table):
+    pass_: Entries[Variable] = Field(
+        default=[], alias="pass", description="Names or globs. A glob skips secret-looking names."
+    )
+    set: dict[Variable, Annotated[str, AfterValidator(_value)]] = Field(default={}, max_length=MAX_ENTRIES)
+
+
+class Limits(_Table):
+    timeout: Duration | None = Field(default=None, description="A cap on each command.")
+    memory: Size | None = Field(default=None, ge=MIN_MEMORY, description="For the whole sandbox.")
+    processes: int | None = Field(default=None, ge=1, le=4_000_000, description="Processes and threads in the sandbox.")
+    tmp: Size | None = Field(default=None, description="For the private temporary folders together.")
+    output: Size | None = Field(
+        default=None, le=MAX_OUTPUT, description="Kept of each stream, where output is collected."
+    )
+
+
+class PolicyFile(_Table):
+    """A sandboxd policy."""
+
+    version: int = Field(description="The format's version.", json_schema_extra={"const": 1})
+    description: str = ""
+    mode: Annotated[Mode, BeforeValidator(_mode)] | None = None
+    extends: Entries[Text] = Field(default=[], description="Earlier layers: files, relative to this one.")
+    stage: bool | Word[Literal["copy"]] | None = None
+    backend: Word[Literal["auto", "bubblewrap", "seatbelt", "docker"]] | None = None
+    image: Text | None = None
+    workspaces: Entries[Text] = Field(default=[], description="In a ceiling: the folders that workspaces must lie in.")
+    filesystem: Filesystem = Field(default_factory=Filesystem)
+    network: Network = Field(default_factory=Network)
+    env: Env = Field(default_factory=Env)
+    limits: Limits = Field(default_factory=Limits)
+
+
+_TABLES: dict[str, type[_Table]] = {"filesystem": Filesystem, "network": Network, "env": Env, "limits": Limits}
+_KEYS = list(PolicyFile.model_fields) + [
+    f"{table}.{field.alias or key}" for table, model in _TABLES.items() for key, field in model.model_fields.items()
+]
+
+
+def validate(data: object, origin: str) -> PolicyFile:
+    if not isinstance(data, dict):
+        raise PolicyError(f"cannot use {origin}: a policy is a table of keys")
+    if "version" not in data and "version" not in map(str.lower, data):
+        raise PolicyError(f"cannot use {origin}: version is missing. Start it with: version = 1")
+    if data.get("version", 1) != 1:
+        raise PolicyError(f"cannot use {origin}: its version is {data['version']!r}, and this sandboxd reads version 1")
+    try:
+        return PolicyFile.model_validate(data)
+    except ValidationError as error:
+        first = min(error.errors(), key=lambda detail: detail["type"] != "extra_forbidden")
+        raise PolicyError(f"cannot use {origin}: {_describe(first)}") from None
+
+
+def _describe(error: ErrorDetails) -> str:
+    depth = 2 if error["loc"] and error["loc"][0] in _TABLES else 1
+    key = ".".join(map(str, error["loc"][:depth]))
+    if error["type"] == "extra_forbidden":
+        return f"unknown key {key[:100]!r}. The nearest valid key is {_nearest(key[:100].lower())!r}"
+    if error["type"] == "value_error":
+        return f"{key}: {error['ctx']['error']}"
+    if error["type"] == "model_type":
+        return f"{key} should be a table, written [{key}]"
+    found = "" if key.startswith("env.set") else f", not {error['input']!r:.100}"  # a value may be a secret
+    return f"{key}: {error['msg'][0].lower()}{error['msg'][1:]}{found}"
+
+
+def _nearest(key: str) -> str:
+    """Finds a misspelt key, or a right one in the wrong table."""
+
+    def likeness(valid: str) -> float:
+        whole = difflib.SequenceMatcher(None, key, valid).ratio()
+        return whole + 2 * difflib.SequenceMatcher(None, key.split(".")[-1], valid.split(".")[-1]).ratio()
+
+    return max(_KEYS, key=likeness)
