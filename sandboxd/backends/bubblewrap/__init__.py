@@ -1,0 +1,1 @@
+"""The Linux back end. `backend.Bubblewrap.launch` lists its steps in order."""

@@ -1,0 +1,98 @@
+"""Memory and process limits by a child of the daemon's own cgroup, v2 or v1."""
+
+import contextlib
+import functools
+import os
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+_CONTROLLERS = ("memory", "pids")
+_LEAF = "sandboxd-daemon"
+
+
+class Parents(NamedTuple):
+    version: int
+    memory: Path
+    pids: Path
+
+
+@functools.cache
+def parents() -> Parents | None:
+    """Where sandboxes' cgroups can be made, if anywhere."""
+    if os.environ.get("SANDBOXD_CGROUPS") == "off":
+        return None
+    own = _own()
+    if all(name in own and os.access(own[name], os.W_OK) for name in _CONTROLLERS):
+        return Parents(1, own["memory"], own["pids"])
+    if "" in own and _delegate(own[""]):
+        return Parents(2, own[""], own[""])
+    return None
+
+
+def _own() -> dict[str, Path]:
+    """The daemon's cgroup for each v1 controller, and under "" for v2."""
+    paths: dict[str, str] = {}
+    for line in Path("/proc/self/cgroup").read_text().splitlines():
+        _, names, path = line.split(":", 2)
+        paths |= dict.fromkeys(names.split(","), path)
+    found = {}
+    for line in Path("/proc/self/mountinfo").read_text(errors="replace").splitlines():
+        fields, (kind, *_, options) = line.split(), line.partition(" - ")[2].split()
+        for name in {"cgroup": options.split(","), "cgroup2": [""]}.get(kind, []):
+            if name in paths and Path(paths[name]).is_relative_to(fields[3]):
+                found[name] = fields[4] / Path(paths[name]).relative_to(fields[3])
+    return found
+
+
+def _delegate(own: Path) -> bool:
+    """In v2 a cgroup holds either processes or limited children, so the daemon steps down into a leaf.
+
+    It does so only in a cgroup that it has to itself, as under a systemd unit with Delegate=yes.
+    """
+    try:
+        if set(_CONTROLLERS) <= set((own / "cgroup.subtree_control").read_text().split()):
+            return os.access(own, os.W_OK)
+        members = (own / "cgroup.procs").read_text().split()
+        if members != [str(os.getpid())] or not set(_CONTROLLERS) <= set(
+            (own / "cgroup.controllers").read_text().split()
+        ):
+            return False
+        (own / _LEAF).mkdir(exist_ok=True)
+        (own / _LEAF / "cgroup.procs").write_text(members[0])
+        (own / "cgroup.subtree_control").write_text("+memory +pids")
+    except OSError:
+        return False
+    return True
+
+
+class Cgroup:
+    def __init__(self, where: Parents, name: str) -> None:
+        self._version = where.version
+        self._memory, self._pids = where.memory / f"sandboxd-{name}", where.pids / f"sandboxd-{name}"
+        self.folders = sorted({str(self._memory), str(self._pids)})
+
+    def enforce(self, pid: int, memory: int | None, processes: int | None) -> None:
+        for folder in self.folders:
+            os.mkdir(folder)
+        if processes:
+            (self._pids / "pids.max").write_text(str(processes))
+        if memory:
+            (self._memory / ("memory.max" if self._version == 2 else "memory.limit_in_bytes")).write_text(str(memory))
+            name, value = ("memory.swap.max", 0) if self._version == 2 else ("memory.memsw.limit_in_bytes", memory)
+            if (self._memory / name).exists():  # only where the kernel accounts for swap
+                (self._memory / name).write_text(str(value))
+        for folder in self.folders:
+            Path(folder, "cgroup.procs").write_text(str(pid))
+
+    def memory_kills(self) -> int:
+        with contextlib.suppress(FileNotFoundError):
+            events = (self._memory / ("memory.events" if self._version == 2 else "memory.oom_control")).read_text()
+            return sum(map(int, re.findall(r"^oom_kill (\d+)", events, re.MULTILINE)))
+        return 0
+
+
+def remove(folders: list[str]) -> None:
+    for folder in folders:
+        with contextlib.suppress(FileNotFoundError):
+            os.rmdir(folder)

@@ -1,0 +1,72 @@
+"""The daemon's side of the mounter."""
+
+import asyncio
+import marshal
+import socket
+import subprocess
+from collections.abc import Sequence
+
+from sandboxd.backends import process
+from sandboxd.backends.bubblewrap import mounter
+from sandboxd.backends.bubblewrap.mounts import Step
+from sandboxd.guest import protocol
+from sandboxd_client._errors import SetupError
+
+JOB_SECONDS = 30  # 10,000 mounts take about a second
+
+
+class Job:
+    """A forked mounter that waits to be told its one job."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        connection.setblocking(False)
+        self._connection = connection
+
+    async def mount(self, steps: Sequence[Step]) -> list[str]:
+        """Applies the steps, and returns notes on caches that had to start empty."""
+        loop, answer = asyncio.get_running_loop(), b""
+        request = protocol.encode(("mount", [(type(step).__name__, tuple(step)) for step in steps]))
+        try:
+            async with asyncio.timeout(JOB_SECONDS):
+                await loop.sock_sendall(self._connection, request)
+                while part := await loop.sock_recv(self._connection, 1 << 16):
+                    answer += part
+            failure, notes = marshal.loads(answer[protocol.LENGTH.size :])
+        except (OSError, EOFError):
+            failure = "the mounter did not answer"
+        finally:
+            self.close()
+        if failure:
+            raise SetupError(f"cannot mount the sandbox's files: {failure}")
+        return list(notes)
+
+    def close(self) -> None:
+        self._connection.close()
+
+
+class Mounter:
+    def __init__(self) -> None:
+        self._process: subprocess.Popen[bytes] | None = None
+        self._control: socket.socket | None = None
+
+    def start(self) -> socket.socket:
+        if not self._control or not self._process or self._process.poll() is not None:
+            self.close()
+            self._control, theirs = socket.socketpair()
+            with theirs:
+                command = process.python_command(mounter.__name__, theirs.fileno())
+                self._process = subprocess.Popen(command, pass_fds=[theirs.fileno()], env={}, start_new_session=True)
+        return self._control
+
+    def job(self, namespace: int) -> Job:
+        ours, theirs = socket.socketpair()
+        with theirs:
+            socket.send_fds(self.start(), [protocol.encode(())], [theirs.fileno(), namespace])
+        return Job(ours)
+
+    def close(self) -> None:
+        if self._control and self._process:
+            self._control.close()
+            self._process.kill()
+            self._process.wait()
+        self._control = self._process = None

@@ -1,0 +1,260 @@
+"""The steps of a mount plan. Each is a value that can be printed, and does nothing if it is already in place.
+
+They run in the mounter, which has joined the sandbox's namespaces. None creates anything in the host's folders.
+"""
+
+import contextlib
+import errno
+import os
+import stat
+import zlib
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from sandboxd.backends.bubblewrap import kernel
+from sandboxd.backends.bubblewrap.kernel import NODEV, NOSUID, RDONLY
+
+VAULT = "/proc/fs"
+"""Covered by a folder of mode 000 for our own mounts. Every kernel has it, and no ordinary program reads it."""
+
+Points = tuple[tuple[str, str, str], ...]
+"""What to create in a private folder, parents first: a relative path, "folder", "file" or "link", and a target."""
+
+
+class Site:
+    """The two mount namespaces that steps move between: the sandbox's, and a copy of the host's."""
+
+    def __init__(self, sandbox: int) -> None:
+        kernel.unshare(kernel.NEW_MOUNTS)
+        self._host, self._sandbox = os.open("/proc/self/ns/mnt", os.O_RDONLY), sandbox
+        kernel.enter(sandbox, kernel.NEW_MOUNTS)
+        self._open: list[int] = []
+        self._vault: int | None = None
+        self.notes: list[str] = []
+
+    @contextlib.contextmanager
+    def on_host(self) -> Iterator[None]:
+        kernel.enter(self._host, kernel.NEW_MOUNTS)
+        try:
+            yield
+        finally:
+            kernel.enter(self._sandbox, kernel.NEW_MOUNTS)
+
+    def own(self, fd: int) -> int:
+        """Closes the descriptor when this step ends."""
+        self._open.append(fd)
+        return fd
+
+    def end_step(self) -> None:
+        while self._open:
+            os.close(self._open.pop())
+
+    def locate(self, path: str) -> int:
+        return self.own(kernel.locate(path))
+
+    def is_mount(self, path: str) -> bool:
+        return kernel.is_mount(self.locate(os.path.dirname(path)), os.path.basename(path))
+
+    def is_foreign(self, path: str) -> bool:
+        """Whether a mount here shows another file system than the host has at this path."""
+        if not self.is_mount(path):
+            return False
+        device = os.fstat(self.locate(path)).st_dev
+        with self.on_host():
+            return not os.path.lexists(path) or os.lstat(path).st_dev != device
+
+    def mount(self, source: int, path: str, flags: int) -> None:
+        kernel.restrict(self.own(source), flags)
+        kernel.attach(source, self.locate(path))
+
+    def editable(self, path: str) -> int:
+        """A writable view of a read-only tmpfs of ours, which no command can reach."""
+        view = kernel.clone(self.locate(path), recursive=False)
+        kernel.restrict(view, remove=RDONLY)
+        return view
+
+    def vault(self) -> int:
+        if self._vault is None:
+            self._vault = self.editable(VAULT)
+        return self._vault
+
+    def blank(self, path: str) -> int:
+        """An empty mount of mode 000, of the kind that can go on this path."""
+        kind = "folder" if stat.S_ISDIR(os.fstat(self.locate(path)).st_mode) else "file"
+        return kernel.clone(self.locate(f"{VAULT}/{kind}"))
+
+
+class Root(NamedTuple):
+    """Settles the tree that Bubblewrap made, and sets up the vault."""
+
+    read_only: bool
+    writable: tuple[str, ...]
+    """The sandbox's own mounts, which stay writable. /dev's nodes are the host's: root could chmod them."""
+
+    def apply(self, site: Site) -> None:
+        kernel.restrict(site.locate("/"), RDONLY if self.read_only else 0)
+        for path in self.writable:
+            kernel.restrict(site.locate(path), remove=RDONLY, recursive=False)
+        vault = kernel.create("tmpfs", mode="0")
+        os.mkdir("folder", 0, dir_fd=vault)
+        os.mknod("file", stat.S_IFREG, dir_fd=vault)
+        site.mount(vault, VAULT, RDONLY)
+
+
+class Temp(NamedTuple):
+    """Private folders on one tmpfs, so that one size bounds them together."""
+
+    folders: tuple[tuple[str, Points], ...]
+    size: int | None
+
+    def apply(self, site: Site) -> None:
+        os.mkdir("temp", dir_fd=site.vault())
+        shared = kernel.create("tmpfs", size=str(self.size or "50%"))
+        site.mount(shared, f"{VAULT}/temp", 0)
+        for number, (path, points) in enumerate(self.folders):
+            os.mkdir(str(number), 0o1777, dir_fd=shared)
+            folder = site.own(kernel.locate(str(number), shared))
+            _populate(folder, points)
+            site.mount(kernel.clone(folder), path, 0)
+
+
+class Screen(NamedTuple):
+    """A read-only tmpfs in place of a folder. It holds only mount points, so what is left out can never show."""
+
+    path: str
+    points: Points
+    stale: tuple[str, ...] = ()
+    """Points of the previous plan that the host has since removed or replaced, deepest first."""
+
+    def apply(self, site: Site) -> None:
+        if not site.is_foreign(self.path):
+            screen = kernel.create("tmpfs", mode="755")
+            _populate(screen, self.points)
+            site.mount(screen, self.path, RDONLY)
+            return
+        screen = site.own(site.editable(self.path))
+        for relative in self.stale:
+            path = f"{self.path}/{relative}"
+            with contextlib.suppress(FileNotFoundError):
+                while site.is_mount(path):
+                    kernel.detach(site.locate(os.path.dirname(path)), os.path.basename(path))
+                is_folder = stat.S_ISDIR(os.lstat(relative, dir_fd=screen).st_mode)
+                (os.rmdir if is_folder else os.unlink)(relative, dir_fd=screen)
+        _populate(screen, self.points)
+
+
+class Bind(NamedTuple):
+    """Shows the host's file or folder at its own path."""
+
+    path: str
+    writable: bool
+
+    def apply(self, site: Site) -> None:
+        if site.is_mount(self.path) and self.writable != bool(
+            os.fstatvfs(site.locate(self.path)).f_flag & os.ST_RDONLY
+        ):
+            return
+        with site.on_host():
+            source = kernel.clone(site.locate(self.path))
+        site.mount(source, self.path, NOSUID | NODEV | (0 if self.writable else RDONLY))
+
+
+class Mask(NamedTuple):
+    """Covers a file or folder with an empty one that cannot be opened."""
+
+    path: str
+
+    def apply(self, site: Site) -> None:
+        if os.fstat(site.locate(self.path)).st_dev != os.lstat(VAULT).st_dev:
+            site.mount(site.blank(self.path), self.path, RDONLY)
+
+
+class Cache(NamedTuple):
+    """An overlay on the host's folder, whose writes go to `store`."""
+
+    path: str
+    store: str
+    on_host: bool
+    omit: tuple[str, ...]
+    """Relative paths to leave out, now or whenever the host makes them."""
+
+    def apply(self, site: Site) -> None:
+        if site.is_mount(self.path) and (not self.on_host or site.is_foreign(self.path) or self._is_store(site)):
+            return
+        with site.on_host():
+            os.makedirs(f"{self.store}/upper", 0o700, exist_ok=True)
+            source = self._overlay(site) if self.on_host else None
+            source = source or kernel.clone(site.locate(f"{self.store}/upper"))
+        site.mount(source, self.path, NOSUID | NODEV)
+
+    def _is_store(self, site: Site) -> bool:
+        mounted = os.fstat(site.locate(self.path))
+        with site.on_host():
+            return os.path.isdir(self.store) and os.path.samestat(mounted, os.lstat(f"{self.store}/upper"))
+
+    def _overlay(self, site: Site) -> int | None:
+        def reference(path: str) -> str:  # a path itself may hold the option string's separators
+            return f"/proc/self/fd/{site.locate(path)}"
+
+        try:
+            os.makedirs(work := f"{self.store}/work", 0o700, exist_ok=True)
+            # Without `volatile`, each unmount would sync the whole disk. It leaves this marker behind.
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(f"{work}/work/incompat/volatile/dirty")
+                os.rmdir(f"{work}/work/incompat/volatile")
+            lower = [self._whiteouts(), self.path] if self.omit else [self.path]
+            layers = {"lowerdir": ":".join(map(reference, lower)), "upperdir": reference(f"{self.store}/upper")}
+            return kernel.create("overlay", **layers, workdir=reference(work), userxattr=None, volatile=None)
+        except OSError as error:  # the host's copy is then out of sight, which is safe
+            site.notes.append(f"the cache {self.path} starts empty: cannot mount an overlay: {error.strerror}")
+            return None
+
+    def _whiteouts(self) -> str:
+        layer = f"{self.store}/omit-{zlib.crc32(repr(self.omit).encode()):x}"
+        for relative in self.omit:
+            os.makedirs(os.path.dirname(f"{layer}/{relative}"), 0o755, exist_ok=True)
+            with contextlib.suppress(FileExistsError):
+                os.mknod(f"{layer}/{relative}", stat.S_IFCHR, 0)
+        return layer
+
+
+class Pin(NamedTuple):
+    """Stops a folder or a symlink from being renamed or removed.
+
+    The kernel refuses both for a name that is a mount point anywhere in the namespace. So the mount goes on a second
+    view of the parent, in the vault. In plain sight it would make every rename across it fail with EXDEV.
+    """
+
+    path: str
+
+    def apply(self, site: Site) -> None:
+        folder = site.locate(os.path.dirname(self.path))
+        found = os.fstat(folder)
+        alias = f"pins-{found.st_dev}-{found.st_ino}"
+        if not os.path.isdir(f"{VAULT}/{alias}"):
+            os.mkdir(alias, dir_fd=site.vault())
+            try:
+                view = kernel.clone(folder, recursive=False)
+            except OSError as error:  # mounts that came from the host cannot be left behind
+                if error.errno != errno.EINVAL:
+                    raise
+                view = kernel.clone(folder)
+            site.mount(view, f"{VAULT}/{alias}", RDONLY)
+        pinned = f"{VAULT}/{alias}/{os.path.basename(self.path)}"
+        if not site.is_mount(pinned):
+            site.mount(site.blank(pinned), pinned, RDONLY)
+
+
+Step = Root | Temp | Screen | Bind | Mask | Cache | Pin
+STEPS: dict[str, type[Step]] = {step.__name__: step for step in Step.__args__}
+
+
+def _populate(folder: int, points: Points) -> None:
+    for relative, kind, target in points:
+        with contextlib.suppress(FileExistsError):
+            if kind == "folder":
+                os.mkdir(relative, 0o755, dir_fd=folder)
+            elif kind == "link":
+                os.symlink(target, relative, dir_fd=folder)
+            else:
+                os.mknod(relative, stat.S_IFREG, dir_fd=folder)

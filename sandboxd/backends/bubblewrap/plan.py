@@ -1,0 +1,157 @@
+"""Turns path rules into a mount plan. It reads the disk that the rules were made from, and changes nothing."""
+
+import hashlib
+import os
+from dataclasses import dataclass, field
+
+from sandboxd.backends.bubblewrap.mounts import Bind, Cache, Mask, Pin, Points, Root, Screen, Step, Temp
+from sandboxd.policy.disk import ancestors, child, parent, within
+from sandboxd.policy.protect import Protection, exposed
+from sandboxd.policy.resolve import Resolved
+from sandboxd.policy.rules import Access
+
+MAX_SCREENED_NAMES = 2000  # each is a mount; a fuller folder keeps its place, and its hidden names are masked
+
+_Point = tuple[str, str, object]
+"""A mount point's kind, a link's target, and the identity of what is mounted on it."""
+
+
+@dataclass
+class _Surface:
+    """What is mounted at a path, as far as the rules below it care."""
+
+    path: str
+    access: Access
+    points: dict[str, _Point] | None = None
+    """Only for a tmpfs of ours, where mount points can be made."""
+    omit: list[str] = field(default_factory=list)
+
+
+class Plan:
+    def __init__(self, resolved: Resolved, protection: Protection, store: str) -> None:
+        """`store` is the folder for the private layers of caches."""
+        self._resolved, self._rules, self._disk, self._store = resolved, protection.rules, protection.disk, store
+        self._surfaces = {"/": _Surface("/", self._rules.decide("/").access)}
+        self._masks: set[str] = set()
+        screened = self._screened()
+        wanted = {child(folder, name): Access.READ for folder, names in screened.items() for name in names}
+        wanted |= dict.fromkeys(screened, Access.READ) | {rule.path: rule.access for rule in self._rules}
+        shown = [path for path, access in wanted.items() if access is not Access.HIDE and self._rules.at(path)]
+        self._above_grants = {folder for path in shown for folder in ancestors(path)}
+        for path in sorted(wanted.keys() - {"/"}, key=lambda path: path.split("/")):
+            self._add(path, wanted[path], path in screened)
+        links = {node for name in protection.names for node in exposed(name, self._rules, self._disk)}
+        mounted = self._surfaces.keys() | self._masks
+        movable = links | {folder for path in mounted | links for folder in ancestors(path)}
+        self._pins = sorted(
+            path for path in movable - mounted if self._outer(path).access in (Access.WRITE, Access.TEMP)
+        )
+        self.paths = mounted | movable
+        """If the host replaces one of these, a mount is lost."""
+
+    def steps(self, previous: "Plan | None" = None) -> list[Step]:
+        """All steps for a new sandbox, or those that bring one with the previous plan up to date."""
+        steps: list[Step] = []
+        if not previous:
+            confined = self._resolved.confined
+            # Root owns /proc's files and needs no capability to change them.
+            own = ("/dev/pts",) if os.geteuid() == 0 else ("/dev/pts", "/proc")
+            steps.append(Root(confined, own if confined else ()))
+            temp = [surface for surface in self._surfaces.values() if surface.access is Access.TEMP]
+            limits = self._resolved.limits
+            # Files in a tmpfs count as memory, and no kill frees them.
+            size = limits.tmp or (limits.memory and limits.memory // 2)
+            steps += [Temp(tuple((s.path, _points(s)) for s in temp), size)] if temp else []
+        for path in sorted((self._surfaces.keys() | self._masks) - {"/"}, key=lambda path: path.split("/")):
+            if path in self._masks:
+                steps.append(Mask(path))
+            elif (surface := self._surfaces[path]).access is not Access.TEMP:
+                steps.append(self._step(surface, previous._surfaces.get(path) if previous else None))
+        return steps + [Pin(path) for path in self._pins]
+
+    def writable(self) -> list[str]:
+        """Where Landlock must allow writes."""
+        kinds = (Access.WRITE, Access.TEMP, Access.CACHE)
+        return ["/dev", "/proc", *(path for path, surface in self._surfaces.items() if surface.access in kinds)]
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Plan) and all(
+            vars(self)[k] == vars(other)[k] for k in ("_surfaces", "_masks", "_pins")
+        )
+
+    def _step(self, surface: _Surface, before: _Surface | None) -> Step:
+        path = surface.path
+        if surface.points is not None:
+            old = (before and before.points) or {}
+            stale = [name for name, point in old.items() if surface.points.get(name) != point]
+            return Screen(path, _points(surface), tuple(sorted(stale, reverse=True)))
+        if surface.access is Access.CACHE:
+            store = child(self._store, hashlib.sha256(os.fsencode(path)).hexdigest()[:16])
+            return Cache(path, store, self._disk.kind(path) == "folder", tuple(surface.omit))
+        return Bind(path, surface.access is Access.WRITE)
+
+    def _screened(self) -> dict[str, list[str]]:
+        """Home, and its folders that hold a hidden name or lack a cache, each with its names.
+
+        A mask would vanish whenever the host saved the hidden file by rename. Left out of a screen, it never shows.
+        """
+        places, rules, disk = self._resolved.places, self._rules, self._disk
+        homes = {places.home, places.account_home} - {"/"}
+        holders = {
+            folder
+            for rule in rules
+            if rule.access is Access.HIDE or (rule.access is Access.CACHE and not disk.kind(rule.path))
+            for folder in ancestors(rule.path)
+        }
+        screened = {}
+        for folder in sorted(holders):
+            # What is in the workspace must stay live, even when it is read-only.
+            live = within(folder, places.workspace) and not within(places.home, places.workspace)
+            if live or not (folder in homes or parent(folder) in screened):
+                continue
+            if rules.decide(folder).access is Access.READ and disk.kind(folder) == "folder":
+                names = list(disk.entries(folder))
+                if len(names) <= MAX_SCREENED_NAMES and folder not in disk.closed:
+                    screened[folder] = names
+        return screened
+
+    def _outer(self, path: str) -> _Surface:
+        return next(self._surfaces[folder] for folder in ancestors(path) if folder in self._surfaces)
+
+    def _add(self, path: str, access: Access, screened: bool) -> None:
+        outer, kind = self._outer(path), self._disk.kind(path)
+        ours = outer.points is not None
+        if access is Access.TEMP:
+            self._surfaces[path] = _Surface(path, access, {})
+        elif screened and outer.access is Access.HIDE:
+            self._point(outer, path, ("folder", "", None))
+        elif screened or (access is Access.HIDE and kind == "folder" and path in self._above_grants and not ours):
+            self._point(outer, path, ("folder", "", None))
+            self._surfaces[path] = _Surface(path, Access.HIDE, {})
+        elif access is Access.HIDE:
+            relative = path.removeprefix(outer.path + "/")
+            if outer.access is Access.CACHE and not any(within(relative, other) for other in outer.omit):
+                outer.omit.append(relative)
+            elif kind and not ours and self._masks.isdisjoint(ancestors(path)):
+                self._masks.add(path)
+        elif access is Access.CACHE:
+            if kind or ours:
+                self._point(outer, path, ("folder", "", access))
+                self._surfaces[path] = _Surface(path, access)
+        elif kind == "link":
+            self._point(outer, path, ("link", self._disk.target(path), None))
+        elif (found := self._disk.lstat(path)) and (ours or outer.access is not access):
+            self._point(outer, path, ("folder" if kind == "folder" else "file", "", (found.st_dev, found.st_ino)))
+            self._surfaces[path] = _Surface(path, access)
+
+    def _point(self, outer: _Surface, path: str, point: _Point) -> None:
+        if outer.points is not None:
+            relative = path.removeprefix(outer.path + "/")
+            for folder in ancestors("/" + relative):
+                if folder != "/":
+                    outer.points.setdefault(folder[1:], ("folder", "", None))
+            outer.points[relative] = point
+
+
+def _points(surface: _Surface) -> Points:
+    return tuple((name, kind, target) for name, (kind, target, _) in sorted((surface.points or {}).items()))

@@ -1,0 +1,86 @@
+"""The system calls that a command may not make, each with its reason."""
+
+import errno
+import functools
+import os
+import socket
+import termios
+from typing import NamedTuple
+
+from sandboxd_client._errors import SetupError
+
+_INT = 0xFFFFFFFF  # the kernel ignores the upper half of an int argument, so a comparison must too
+_CLONE_NEWUSER = 0x10000000
+_CLONE_FLAGS = 1 if os.uname().machine == "s390x" else 0
+_FAMILIES = (socket.AF_UNIX, socket.AF_INET, socket.AF_INET6, 16)  # 16 is netlink, by which programs list addresses
+
+
+class Refusal(NamedTuple):
+    calls: str
+    reason: str
+    errno: int = errno.EPERM
+    when: tuple[int, str, int, int] | None = None
+    """Only if this holds: an argument's position, a libseccomp comparison, and its two operands."""
+
+
+ALWAYS = [
+    Refusal("ioctl", "TIOCSTI types into a terminal", when=(1, "MASKED_EQ", _INT, termios.TIOCSTI)),
+    Refusal("ioctl", "TIOCLINUX pastes into a console", when=(1, "MASKED_EQ", _INT, 0x541C)),
+]
+
+CONFINED = [
+    Refusal("io_uring_setup io_uring_enter io_uring_register", "seccomp cannot see into a ring", errno.ENOSYS),
+    Refusal("add_key request_key keyctl", "keyrings hold the user's secrets, and no namespace covers them"),
+    Refusal("bpf perf_event_open userfaultfd", "common ways to attack the kernel"),
+    Refusal("mount umount2 pivot_root chroot setns", "the mounts are the policy"),
+    Refusal("open_tree move_mount fsopen fsconfig fsmount fspick mount_setattr", "the mounts are the policy"),
+    Refusal("open_by_handle_at", "it opens a file without passing its mounts"),
+    Refusal("init_module finit_module delete_module kexec_load kexec_file_load", "they replace the kernel's code"),
+    Refusal("syslog", "the kernel's log tells of the host"),
+    Refusal("acct swapon swapoff reboot quotactl", "they manage the host"),
+    Refusal("unshare", "a user namespace gives capabilities", when=(0, "MASKED_EQ", _CLONE_NEWUSER, _CLONE_NEWUSER)),
+    Refusal("clone", "the same", when=(_CLONE_FLAGS, "MASKED_EQ", _CLONE_NEWUSER, _CLONE_NEWUSER)),
+    Refusal("clone3", "seccomp cannot read its flags; C libraries then use clone", errno.ENOSYS),
+    Refusal("socket", "vsock and other families pass the network namespace", errno.EAFNOSUPPORT, (0, "GT", 16, 0)),
+    *(Refusal("socket", "the same", errno.EAFNOSUPPORT, (0, "EQ", n, 0)) for n in range(17) if n not in _FAMILIES),
+]
+
+NO_UNIX_SOCKETS = [
+    Refusal("socket", "Landlock here cannot tell the host's sockets from ours", errno.EACCES, (0, "EQ", 1, 0)),
+    Refusal("socketpair", "a datagram pair can send to any path", errno.EACCES, (1, "MASKED_EQ", 0xF, 2)),
+    Refusal("socketpair", "a raw pair is a datagram pair", errno.EACCES, (1, "MASKED_EQ", 0xF, 3)),
+]
+
+_NO_OTHER_OWNERS = "no other owner exists here, so this can only fail; tar and cp -a try it as root"
+AS_ROOT = [
+    Refusal(calls, _NO_OTHER_OWNERS, 0, (position, "NE", 0, 0))
+    for calls, first in (("chown fchown lchown", 1), ("fchownat", 2))
+    for position in (first, first + 1)
+]
+
+
+def table(confined: bool, unix_sockets: bool) -> tuple[Refusal, ...]:
+    refusals = ALWAYS + (AS_ROOT if os.geteuid() == 0 else [])
+    if confined:
+        refusals += CONFINED + ([] if unix_sockets else NO_UNIX_SOCKETS)
+    return tuple(refusals)
+
+
+@functools.cache
+def program(refusals: tuple[Refusal, ...]) -> bytes:
+    """Compiles a table. A call by a foreign ABI, which has other numbers, kills its process."""
+    try:
+        import pyseccomp  # it fails to import without libseccomp
+
+        compiled = pyseccomp.SyscallFilter(pyseccomp.ALLOW)
+        compiled.set_attr(pyseccomp.Attr.ACT_BADARCH, pyseccomp.KILL_PROCESS)
+        for calls, _, number, when in refusals:
+            conditions = [pyseccomp.Arg(when[0], getattr(pyseccomp, when[1]), *when[2:])] if when else []
+            for name in calls.split():
+                compiled.add_rule(pyseccomp.ERRNO(number), name, *conditions)
+    except (RuntimeError, OSError) as error:
+        raise SetupError(f"cannot build the seccomp filter: {error}. Install libseccomp 2.5.2 or later") from None
+    with open(os.memfd_create("seccomp"), "w+b") as file:
+        compiled.export_bpf(file)
+        file.seek(0)
+        return file.read()

@@ -1,0 +1,41 @@
+"""Starts and awaits the daemon's own child processes."""
+
+import asyncio
+import os
+import subprocess
+import sys
+
+import sandboxd
+
+# The package's parent may be a checkout that commands can write, so it leaves the path before anything else loads.
+_BOOTSTRAP = """\
+import sys
+sys.path.append(sys.argv[1])
+import sandboxd
+sys.path.pop()
+__import__(sys.argv[2], fromlist=["main"]).main(int(sys.argv[3]))"""
+
+
+def python_command(module: str, fd: int) -> list[str]:
+    """Runs a module's main(fd) with the standard library and nothing else."""
+    root = os.path.dirname(os.path.dirname(sandboxd.__file__))
+    return [sys.executable, "-I", "-S", "-X", "utf8", "-c", _BOOTSTRAP, root, module, str(fd)]
+
+
+async def readable(fd: int) -> None:
+    loop, ready = asyncio.get_running_loop(), asyncio.Event()
+    loop.add_reader(fd, ready.set)
+    try:
+        await ready.wait()
+    finally:
+        loop.remove_reader(fd)
+
+
+async def ended(process: subprocess.Popen[bytes]) -> None:
+    if process.poll() is None:
+        fd = os.pidfd_open(process.pid)
+        try:
+            await readable(fd)
+        finally:
+            os.close(fd)
+        process.wait()

@@ -1,0 +1,60 @@
+"""Calls into Linux that Python does not wrap."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+
+_PR_SET_DUMPABLE, _PR_SET_NAME, _PR_SET_CHILD_SUBREAPER = 4, 15, 36
+_libc = ctypes.CDLL(None, use_errno=True)
+
+
+def call(function: str, *arguments: int | bytes | None) -> int:
+    """Calls a C function that returns -1 and sets errno when it fails."""
+    result: int = getattr(_libc, function)(*[ctypes.c_long(a) if isinstance(a, int) else a for a in arguments])
+    if result == -1:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return result
+
+
+def become_undumpable() -> None:
+    """Commands have our uid. This keeps them from tracing us, or reading our memory and descriptors."""
+    call("prctl", _PR_SET_DUMPABLE, 0, 0, 0, 0)
+
+
+def become_subreaper() -> None:
+    """Makes every orphan below us our child, so that setsid and double forks do not leave the tree."""
+    call("prctl", _PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def rename(name: bytes) -> None:
+    """Changes what ps shows, so that a command's `pkill -f python` passes us by."""
+    call("prctl", _PR_SET_NAME, name, 0, 0, 0)
+    start, end = map(int, _stat("self")[45:47])
+    ctypes.memmove(start, name.ljust(end - start, b"\0"), end - start)
+
+
+def reset_reserved_signals() -> None:
+    """glibc's posix_spawn leaves its own two signals ignored, and its sigaction refuses to touch them."""
+    number = {"x86_64": 13, "aarch64": 134, "riscv64": 134}.get(os.uname().machine)
+    for reserved in (32, 33) if number else ():
+        call("syscall", number, reserved, bytes(32), None, 8)
+
+
+def processes() -> dict[int, int]:
+    """Each live process with its parent. A zombie counts only while it still has other threads."""
+    parents = {}
+    for name in filter(str.isdigit, os.listdir("/proc")):
+        try:
+            fields = _stat(name)
+        except OSError:
+            continue
+        if fields[0] not in b"ZX" or int(fields[17]) > 1:
+            parents[int(name)] = int(fields[1])
+    return parents
+
+
+def _stat(process: str) -> list[bytes]:
+    """The fields of proc_pid_stat(5) from the third on. The second is a name that may hold anything."""
+    with open(f"/proc/{process}/stat", "rb", buffering=0) as file:
+        return file.read().rpartition(b")")[2].split()

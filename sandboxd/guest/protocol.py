@@ -1,0 +1,47 @@
+"""The messages between the daemon and the guest, on a unix stream socket.
+
+A request comes from the trusted side, so it is any marshalled tuple. A reply comes from inside the sandbox, so it is
+three integers and at most two descriptors: there is nothing in it to parse.
+"""
+
+from __future__ import annotations
+
+import marshal
+import os
+import socket
+import struct
+from collections.abc import Sequence
+from typing import Any
+
+LENGTH = struct.Struct("!I")
+REPLY = struct.Struct("!iii")
+"""An errno, or 0, and two values whose meaning depends on the request."""
+MAX_REPLY_FDS = 2
+
+
+def encode(request: tuple[Any, ...]) -> bytes:
+    body = marshal.dumps(request, 4)
+    return LENGTH.pack(len(body)) + body
+
+
+def receive(connection: socket.socket) -> tuple[tuple[Any, ...], list[int]]:
+    """Waits for a request and its descriptors. Raises EOFError once the daemon has gone."""
+    header, fds, _, _ = socket.recv_fds(connection, LENGTH.size, 8)
+    for fd in fds:
+        os.set_inheritable(fd, False)
+    if len(header) < LENGTH.size:
+        raise EOFError
+    body = bytearray()
+    (size,) = LENGTH.unpack(header)
+    while len(body) < size:
+        if not (part := connection.recv(size - len(body))):
+            raise EOFError
+        body += part
+    return marshal.loads(body), fds
+
+
+def reply(connection: socket.socket, errno: int = 0, first: int = 0, second: int = 0, fds: Sequence[int] = ()) -> None:
+    """Sends a reply, and closes its descriptors."""
+    socket.send_fds(connection, [REPLY.pack(errno, first, second)], fds)
+    for fd in fds:
+        os.close(fd)

@@ -1,0 +1,24 @@
+"""Signal handling for the guest and its runners."""
+
+from __future__ import annotations
+
+import os
+import signal
+
+_UNCATCHABLE = {signal.SIGKILL, signal.SIGSTOP}
+_FAULTS = {signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE}
+
+
+def shrug_off() -> None:
+    """Survives what commands send. A handler, unlike ignoring or blocking, is not inherited by a program."""
+    for number in signal.valid_signals() - _UNCATCHABLE:
+        signal.signal(number, signal.SIG_DFL if number in _FAULTS else lambda *_: None)
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())
+
+
+def wakeup() -> int:
+    """A descriptor that becomes readable with each signal, and so whenever a child ends."""
+    readable, writable = os.pipe()
+    os.set_blocking(writable, False)
+    signal.set_wakeup_fd(writable, warn_on_full_buffer=False)
+    return readable
