@@ -1,0 +1,106 @@
+"""Parses the command line, and hands it to one command."""
+
+import argparse
+import importlib
+import os
+import sys
+from typing import Any, NoReturn
+
+from sandboxd import imports
+
+FAILED = 125
+
+
+class _Parser(argparse.ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        super().__init__(allow_abbrev=False, **options)  # an abbreviation would break when an option is added
+
+    def error(self, message: str) -> NoReturn:
+        # Not 2, which a command could have returned.
+        self.exit(
+            FAILED,
+            f"sandboxd: {ascii(message)[1:-1] if not message.isprintable() else message}. See `{self.prog} --help`\n",
+        )
+
+
+def _add_policy_options(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("policy", "Options for lists repeat. Relative paths start at the current folder.")
+    group.add_argument("--mode", metavar="M", help="read-only, workspace-write (the default) or full-access")
+    group.add_argument("--workspace", metavar="DIR", help="by default, the nearest folder that holds .git")
+    group.add_argument("--cwd", metavar="DIR", help="where commands start; by default, the current folder")
+    for option, metavar, text in (
+        ("--policy", "NAME|FILE", "a mode's name or a policy file; several are layers, earliest first"),
+        ("--write", "P", "make a path writable"),
+        ("--read", "P", "make a path readable, and not writable"),
+        ("--hide", "P", "hide a path or a glob"),
+        ("--allow-host", "H", "allow a host: NAME, *.NAME or an address, with an optional :PORT"),
+        ("--host-port", "N", "let commands reach a port on the host's loopback"),
+        ("--publish", "[HOST:]N", "let the host reach a port inside; host port 0 picks a free one"),
+        ("--env", "NAME[=VALUE]", "pass a variable in, or set it"),
+    ):
+        group.add_argument(option, metavar=metavar, action="append", default=[], help=text)
+    group.add_argument("--timeout", metavar="30s", help="kill a command, with all that it started, after this long")
+    group.add_argument("--stage", action="store_true", help=argparse.SUPPRESS)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="sandboxd", description="Runs a coding agent's commands in a sandbox, under a policy.")
+    parser.add_argument("--version", action="store_true", help="print the version")
+    commands = parser.add_subparsers(metavar="COMMAND")
+
+    def command(name: str, handler: str, text: str, json: bool = True, **options: Any) -> argparse.ArgumentParser:
+        found = commands.add_parser(name, help=text, description=text.capitalize() + ".", **options)
+        found.set_defaults(handler=handler)
+        if json:
+            found.add_argument("--json", action="store_true", help="print one JSON object")
+        return found
+
+    run = command(
+        "run",
+        "run.run",
+        "run a command in a sandbox",
+        usage="sandboxd run [OPTIONS] -- COMMAND...",
+        epilog="It exits with the command's code, 128+n for a signal, 124 for a timeout, 125 if sandboxd failed or "
+        "refused, 126 if the command could not be run and 127 if it was not found.",
+    )
+    _add_policy_options(run)
+    run.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
+    serve = command("serve", "daemon.serve", "run the daemon in the foreground", json=False)
+    serve.add_argument("--listen", metavar="ADDRESS", help="unix:PATH, in a folder of mode 0700")
+    serve.add_argument("--on-demand", action="store_true", help=argparse.SUPPRESS)
+    command("start", "daemon.start", "start the daemon if need be, and print its address")
+    command("status", "daemon.status", "say whether the daemon runs; exit 1 if not")
+    command("stop", "daemon.stop", "close all sandboxes and end the daemon")
+    command("doctor", "daemon.doctor", "try canaries in a real sandbox; exit 1 if a check fails")
+    return parser
+
+
+def main(argv: list[str] | None = None) -> NoReturn:
+    imports.drop_foreign_folders()
+    for fd in range(3):  # a closed stream's number would go to the next file or socket opened
+        try:
+            os.fstat(fd)
+        except OSError:
+            os.open(os.devnull, os.O_RDWR)
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+    parser = _parser()
+    arguments = parser.parse_args(argv)
+
+    from sandboxd.cli import messages
+    from sandboxd_client import SandboxdError
+    from sandboxd_client._version import VERSION
+
+    if arguments.version:
+        print(f"sandboxd {VERSION}")
+        sys.exit(0)
+    if "handler" not in arguments:
+        parser.error("give a command, such as run")
+    module, function = arguments.handler.split(".")
+    try:
+        code = getattr(importlib.import_module(f"sandboxd.cli.{module}"), function)(arguments)
+    except (SandboxdError, OSError) as error:
+        messages.say(str(error))
+        code = FAILED
+    except KeyboardInterrupt:
+        code = 130
+    sys.exit(code)

@@ -1,0 +1,47 @@
+"""Turns the policy options that several commands share into the client's arguments."""
+
+import argparse
+import os
+from typing import Any
+
+from sandboxd.policy import units
+from sandboxd_client import InvalidRequestError
+from sandboxd_client._wire import SandboxOptions
+
+
+def sandbox_options(arguments: argparse.Namespace) -> tuple[SandboxOptions, str | None]:
+    """The options, and the starting folder."""
+    try:
+        here = os.getcwd()
+        seconds = None if arguments.timeout is None else units.seconds(arguments.timeout)
+    except FileNotFoundError:
+        raise InvalidRequestError("cannot use the current folder: it no longer exists") from None
+    except ValueError as error:
+        raise InvalidRequestError(f"cannot use --timeout: {error}") from None
+    arguments.seconds = seconds
+    variables = [entry.partition("=") for entry in arguments.env]
+    layer: dict[str, Any] = {
+        "filesystem": {
+            key: [_from_here(path, here) for path in getattr(arguments, key)] for key in ("write", "read", "hide")
+        },
+        "network": {
+            "allow": arguments.allow_host,
+            "host_ports": [int(port) if port.isdecimal() else port for port in arguments.host_port],
+            "publish": arguments.publish,
+        },
+        "env": {
+            "pass": [name for name, equals, _ in variables if not equals],
+            "set": {name: value for name, equals, value in variables if equals},
+        },
+        "mode": arguments.mode,
+        "stage": arguments.stage or None,
+    }
+    workspace, cwd = arguments.workspace, arguments.cwd and os.path.join(here, arguments.cwd)
+    # With a workspace elsewhere, the current folder would be a surprising place to start.
+    if not cwd and workspace and os.path.commonpath([here, real := os.path.realpath(workspace)]) == real:
+        cwd = here
+    return SandboxOptions(workspace=workspace, policy=[*arguments.policy, layer]), cwd
+
+
+def _from_here(path: str, here: str) -> str:
+    return path if not path or path.startswith("~") else os.path.join(here, path)

@@ -1,0 +1,101 @@
+"""`sandboxd run`: like env or timeout, with a sandbox in between."""
+
+import argparse
+import contextlib
+import dataclasses
+import json
+import os
+import select
+import signal
+import threading
+import time
+from collections.abc import Iterator
+
+from sandboxd.cli import messages, options, terminal
+from sandboxd_client import Client, Result, SandboxdError, Stream, _wire
+from sandboxd_client._v1 import sandbox_pb2 as pb
+
+_FORWARDED = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2}
+
+
+def run(arguments: argparse.Namespace) -> int:
+    argv = arguments.command[1:] if arguments.command[:1] == ["--"] else arguments.command
+    request = _wire.run_request(_wire.spec(*options.sandbox_options(arguments)), argv, None, None, arguments.seconds)
+    start = pb.StreamStart(run=request, collect=arguments.json)
+    if not arguments.json:
+        start.terminal.CopyFrom(terminal.describe())
+        start.run.command.merge_stderr = os.path.sameopenfile(1, 2)  # as after 2>&1, where their order shows
+    client = Client()
+    client._connect()
+    relay = _Relay()
+    stream = Stream(client, pb.StreamRequest(start=start), _stdin())
+    relay.start(stream)
+    with terminal.raw(start.HasField("terminal") and not start.terminal.plain):
+        result = _pass_on(stream)
+    if arguments.json:
+        _write(1, json.dumps(_as_json(result)).encode() + b"\n")
+    else:
+        messages.explain(result)
+    os._exit(result.exit_code)  # a thread may be waiting on stdin, and there is nothing to clear up
+
+
+class _Relay:
+    """Passes signals and resizes on, from a thread, so that they get through while a write is blocked."""
+
+    def __init__(self) -> None:
+        self._received, writable = os.pipe()
+        os.set_blocking(writable, False)
+        signal.set_wakeup_fd(writable)
+        for number in (*_FORWARDED, signal.SIGWINCH):
+            if signal.getsignal(number) is not signal.SIG_IGN:  # as under nohup
+                signal.signal(number, lambda *_: None)
+
+    def start(self, stream: Stream) -> None:
+        threading.Thread(target=self._relay, args=(stream,), daemon=True).start()
+
+    def _relay(self, stream: Stream) -> None:
+        while number := os.read(self._received, 1)[0]:
+            with contextlib.suppress(SandboxdError):
+                if number == signal.SIGWINCH:
+                    stream.resize((size := terminal.size()).rows, size.columns)
+                else:
+                    stream.send_signal(number)
+
+
+def _stdin() -> Iterator[bytes]:
+    with contextlib.suppress(OSError):
+        while select.select([0], [], []):
+            if not terminal.in_foreground():
+                time.sleep(0.1)
+                continue
+            with contextlib.suppress(BlockingIOError):
+                if not (data := os.read(0, _wire.CHUNK_BYTES)):
+                    return
+                yield data
+
+
+def _pass_on(stream: Stream) -> Result:
+    broken: set[int] = set()
+    for chunk in stream:
+        fd = 1 if chunk.stdout else 2
+        try:
+            if fd not in broken:
+                _write(fd, chunk.stdout or chunk.stderr)
+        except BrokenPipeError:
+            broken.add(fd)
+            stream._control(pb.ControlRequest(command_id=stream._started.command_id, close_output=fd))
+    return stream.wait()
+
+
+def _write(fd: int, data: bytes) -> None:
+    rest = memoryview(data)
+    while rest:
+        try:
+            rest = rest[os.write(fd, rest) :]
+        except BlockingIOError:  # Node, for one, hands over pipes that do not block
+            select.select([], [fd], [])
+
+
+def _as_json(result: Result) -> dict[str, object]:
+    streams = {name: getattr(result, name).decode(errors="replace") for name in ("stdout", "stderr")}
+    return dataclasses.asdict(result) | streams

@@ -1,0 +1,1 @@
+"""Sandboxes and the commands in them."""

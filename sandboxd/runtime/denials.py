@@ -1,0 +1,123 @@
+"""Infers denials from a command's error messages. A path is blamed on the sandbox only if the policy refuses it."""
+
+import os
+import re
+from collections.abc import Iterable, Iterator
+
+from sandboxd.policy.disk import Disk, parent
+from sandboxd.policy.protect import Protection
+from sandboxd.policy.rules import Access
+from sandboxd.policy.verdicts import Action, Verdict, judge
+from sandboxd_client import Denial
+
+MAX_DENIALS = 32
+MAX_LINES = 40  # looked into for each stream
+_WINDOW_BYTES = 1 << 15  # at each end of a stream
+_LINE_BYTES = 2048
+
+_SIGNS = re.compile(
+    rb"(?P<read_only>read-only file ?system|\berofs\b)|(?P<busy>resource busy|\bebusy\b)"
+    rb"|(?P<denied>permission denied|\beacces\b)|(?P<missing>no such file|\benoent\b|directory nonexistent)"
+)
+_CLUES = (b"read-only file", b"erofs", b"resource busy", b"ebusy", b"ion denied", b"eacces", b"no such f", b"enoent")
+_QUOTED = re.compile(r"(?<!\w)(?:'([^']+)'|\"([^\"]+)\"|\u2018([^\u2019]+)\u2019|`([^`']+)[`'])")
+_COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
+_ERRNO_NOISE = re.compile(r"(?i)\[errno \d+\]|\(os error \d+\)|\bconnect:|\bline \d+:|unix://")
+_REMOVES = re.compile(r"(?i)\b(remov|unlink|renam|mov|delet|rm\b)")
+_WRITES = re.compile(r"(?i)\b(creat|writ|touch|mkdir)")
+_GIT_CONFIG = re.compile(r"/(\.git|modules/.+|worktrees/[^/]+)/config(\.worktree)?$")
+_GIT_ADVICE = (
+    "git's config is protected, so `git push -u`, `git remote add` and `git config` cannot save their settings. "
+    "Use `git push origin HEAD`, a URL in place of a remote's name, or `git -c KEY=VALUE`; or run it outside."
+)
+
+
+def distinct(denials: Iterable[Denial]) -> list[Denial]:
+    found: dict[tuple[str, str], Denial] = {}
+    for denial in denials:
+        found.setdefault((denial.kind, denial.target), denial)
+    return list(found.values())[:MAX_DENIALS]
+
+
+def infer(outputs: Iterable[bytes], cwd: str, protection: Protection) -> list[Denial]:
+    disk, found = Disk(), []
+    for sign, before, after in (clue for output in outputs for clue in _clues(output)):
+        for name in _paths(before, after):
+            if denial := _blame(sign, before + after, os.path.join(cwd, name), protection, disk):
+                found.append(denial)
+                break
+    return found
+
+
+def from_verdict(kind: str, verdict: Verdict) -> Denial:
+    advice = _GIT_ADVICE if verdict.rule.basis == "protected" and _GIT_CONFIG.search(verdict.path) else ""
+    if verdict.rule.basis == "daemon" and "site-packages" in verdict.path:
+        advice = "sandboxd is installed in this environment. Give it one of its own, as pipx does."
+    return Denial(kind, verdict.path, str(verdict.rule), verdict.grant, False, advice)
+
+
+def _clues(output: bytes) -> Iterator[tuple[str, str, str]]:
+    """Each error's kind, with the text before and after it on its line."""
+    if len(output) > 2 * _WINDOW_BYTES:
+        output = output[:_WINDOW_BYTES] + b"\n" + output[-_WINDOW_BYTES:]
+    lowered = output.lower()
+    if not any(clue in lowered for clue in (*_CLUES, b"nonexistent")):  # far quicker than the pattern
+        return
+    lines = dict.fromkeys(line[:_LINE_BYTES] for line in output.splitlines())
+    signs = [(line, sign) for line in lines if (sign := _SIGNS.search(line.lower()))]
+    for line, sign in signs if len(signs) <= MAX_LINES else signs[: MAX_LINES // 2] + signs[-MAX_LINES // 2 :]:
+        before, after = (_COLOUR.sub("", os.fsdecode(part)) for part in (line[: sign.start()], line[sign.end() :]))
+        yield str(sign.lastgroup), before.replace("\0", " "), after.replace("\0", " ")
+
+
+def _paths(before: str, after: str) -> list[str]:
+    """What an error line may be about, likeliest first. The last path is the one written, as in `cp a b`."""
+    if quoted := ["".join(groups) for groups in _QUOTED.findall(f"{before} {after}")]:
+        return quoted[::-1][:4]
+    fields = [field.strip(" (") for field in _ERRNO_NOISE.sub("", before).split(": ")]
+    fields = [field.rstrip(":") for field in fields if field]
+    subject = fields[-1] if fields else ""
+    words = [word.strip("():,.;") if word[:1] != "." else word.rstrip("):,;") for word in f"{before} {after}".split()]
+    likely = [subject[subject.index(" /") + 1 :]] if " /" in subject else []
+    if len(fields) > 1 and (subject.startswith(("/", ".")) or " " not in subject):
+        likely.insert(0, subject)  # "PROGRAM: PATH: ERROR"
+    elif re.search(r"(?i)\b(create|open|write|file) \S+$", subject):
+        likely.append(subject.rpartition(" ")[2])
+    return [*likely, *(word.removeprefix("unix://") for word in reversed(words[1:]) if "/" in word)][:4]
+
+
+def _blame(sign: str, line: str, name: str, protection: Protection, disk: Disk) -> Denial | None:
+    try:
+        reading = judge(protection, "read", name, disk)
+        kind = disk.kind(reading.path)
+        if sign in ("read_only", "busy") or (sign == "denied" and kind == "pipe"):
+            return _blame_write(sign, line, name, protection, disk)
+    except OSError:
+        return None
+    if reading.allowed:
+        if sign == "denied" and kind == "socket" and os.access(reading.path, os.W_OK):
+            return Denial("socket", reading.path, "the host's unix sockets are closed to the sandbox", None, False)
+        return None
+    writes = bool(_WRITES.search(line))
+    if reading.rule.access is Access.TEMP:
+        # It is the sandbox's doing only if the host has what the command missed.
+        missed = parent(reading.path) if writes else reading.path
+        if sign != "missing" or missed == reading.rule.path or not disk.kind(missed):
+            return None
+    elif not disk.kind(reading.rule.path):
+        return None
+    action: Action = "write" if writes else "read"
+    return from_verdict(action, judge(protection, action, name, disk))
+
+
+def _blame_write(sign: str, line: str, name: str, protection: Protection, disk: Disk) -> Denial | None:
+    verdict = judge(protection, "write", name, disk)
+    if verdict.allowed and sign == "busy":  # a folder that is held in place for what is protected in it
+        below = (rule for rule in protection.rules if rule.path.startswith(verdict.path + "/") and disk.kind(rule.path))
+        rule = next((rule for rule in below if rule.access is not Access.WRITE), None)
+        return rule and from_verdict("write", Verdict(False, verdict.path, rule))
+    if verdict.allowed or verdict.rule.access in (Access.TEMP, Access.CACHE):
+        return None
+    if verdict.grant and _REMOVES.search(line) and verdict.path != verdict.rule.path:  # that takes its folder
+        verdict = verdict._replace(grant=judge(protection, "write", parent(verdict.path), disk).grant)
+    return from_verdict("write", verdict)

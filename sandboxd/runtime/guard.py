@@ -1,0 +1,115 @@
+"""Keeps a sandbox's protected names protected while the host and the commands change the disk.
+
+What the host replaces is mounted again. A name that appears while the sandbox has no process is the host's, and is
+protected in place. One that appears at any other time has an unknown author, and is quarantined.
+"""
+
+import asyncio
+import time
+from collections.abc import Callable
+
+from sandboxd.backends.bubblewrap.plan import Plan
+from sandboxd.policy.protect import Protection, exposed, protect
+from sandboxd.policy.resolve import Resolved, closed_folders, refuse_closed
+from sandboxd.runtime import quarantine
+from sandboxd.runtime.journal import Journal
+from sandboxd.runtime.quarantine import Baseline
+from sandboxd.runtime.watch import WatchedDisk, Watcher, identity
+from sandboxd_client import Denial, SandboxLostError
+
+SAVE_SECONDS = 1.0  # a file that is back this soon after the host removed it was being saved by an editor
+MAX_ROUNDS = 20  # of removing intruders in one look; past that, a command is fighting us
+
+
+class Guard:
+    def __init__(
+        self,
+        resolved: Resolved,
+        watcher: Watcher,
+        journal: Journal,
+        cache_store: str,
+        quarantine_folder: str,
+        on_change: Callable[[], None],
+    ) -> None:
+        self._resolved, self._watcher, self._journal = resolved, watcher, journal
+        self._cache_store, self._quarantine, self._on_change = cache_store, quarantine_folder, on_change
+        self._trusted: set[str] = set()
+        self._commands_own: set[str] = set()
+        self._last_held: dict[str, float] = {}
+        self._baseline: Baseline | None = None
+        self._workspace: tuple[int, int] | None = None
+        self._disk = WatchedDisk(watcher, on_change)
+        self._disk.changed = True
+        self.protection: Protection | None = None
+        self.denials: list[Denial] = []
+
+    def is_stale(self, thorough: bool) -> bool:
+        """Whether anything that the protection rests on has changed. Commands' own changes need no thoroughness."""
+        self._watcher.drain()
+        self._disk.poll_contents()
+        if thorough:
+            self._disk.poll_names()
+        return self._disk.changed
+
+    async def look(self, live: bool) -> tuple[Plan, set[str]]:
+        """Returns the plan that fits the disk now, and the paths that were replaced since the last look."""
+        before = self._disk
+        plan, self._disk = await asyncio.to_thread(self._look, live)
+        self._watcher.drain()
+        before.release()
+        return plan, before.replaced
+
+    def close(self) -> None:
+        self._disk.release()
+
+    def _look(self, live: bool) -> tuple[Plan, WatchedDisk]:
+        if self._baseline:
+            self._last_held |= dict.fromkeys(self._baseline.held, time.monotonic())
+        for _ in range(MAX_ROUNDS):
+            disk = WatchedDisk(self._watcher, self._on_change)
+            try:
+                nested = self.protection.nested if self.protection else ()
+                protection = protect(self._resolved, disk, lambda path: self._admit(path, live), nested)
+                if not (live and self._evict(protection)):
+                    return self._settle(protection), disk
+            except BaseException:
+                disk.release()
+                raise
+            disk.release()
+        raise SandboxLostError("a command kept creating protected names")
+
+    def _admit(self, repository: str, live: bool) -> bool:
+        """A repository or worktree that a command made stays its own to configure."""
+        if repository not in self._trusted and repository not in self._commands_own:
+            (self._commands_own if live else self._trusted).add(repository)
+        return repository in self._trusted
+
+    def _evict(self, protection: Protection) -> bool:
+        """Returns whether it changed the disk."""
+        assert self._baseline
+        closed = closed_folders(self._baseline.rules, protection.disk)
+        for folder in closed:
+            quarantine.reopen(folder)
+        intruders = {
+            path: rule
+            for path, rule in self._baseline.intruders(protection.names.values(), protection.disk)
+            if time.monotonic() - self._last_held.get(path, -SAVE_SECONDS) > SAVE_SECONDS
+        }
+        for path, rule in intruders.items():
+            self._commands_own.discard(rule.name)
+            if denial := quarantine.remove(path, rule, self._quarantine):
+                self.denials.append(denial)
+        return bool(closed or intruders)
+
+    def _settle(self, protection: Protection) -> Plan:
+        disk, rules, places = protection.disk, protection.rules, self._resolved.places
+        workspace = identity(disk.lstat(places.workspace))
+        self._workspace = self._workspace or workspace
+        if not workspace or workspace != self._workspace:
+            raise SandboxLostError(f"its workspace {places.workspace} was removed or replaced")
+        plan = Plan(self._resolved, protection, self._cache_store)
+        refuse_closed(rules, disk)
+        held = {node: identity(disk.lstat(node)) for name in protection.names for node in exposed(name, rules, disk)}
+        self._baseline, self.protection = Baseline(rules, frozenset(protection.names), held), protection
+        self._journal.record(self._baseline, list(protection.names.values()), places, self._trusted)
+        return plan

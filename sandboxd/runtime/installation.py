@@ -1,0 +1,30 @@
+"""The daemon's own files, which no sandbox may change."""
+
+import importlib.machinery
+import os
+import pwd
+import sys
+import sysconfig
+
+import sandboxd
+import sandboxd_client
+from sandboxd import imports
+from sandboxd.policy.load import BUILTIN_FOLDER
+from sandboxd.policy.resolve import Host
+
+
+def host(state: tuple[str, ...], programs: tuple[str, ...] = ()) -> Host:
+    packages = [os.path.dirname(str(package.__file__)) for package in (sandboxd, sandboxd_client)]
+    code = [sys.executable, *programs, *packages, BUILTIN_FOLDER, *filter(os.path.isabs, sys.path)]
+    if sys.prefix != sys.base_prefix:
+        code += [os.path.join(sys.prefix, name) for name in ("bin", "pyvenv.cfg")]
+    if sysconfig.get_config_var("Py_ENABLE_SHARED"):
+        code.append(os.path.join(*map(str, sysconfig.get_config_vars("LIBDIR", "INSTSONAME"))))
+    # Python looks for this module at every start, also in a project that was installed beside sandboxd with pip -e.
+    for folder in filter(os.path.isabs, imports.dropped):
+        code += [os.path.join(folder, "sitecustomize" + suffix) for suffix in ("", *importlib.machinery.all_suffixes())]
+    try:
+        home = pwd.getpwuid(os.geteuid()).pw_dir
+    except KeyError:  # a container may run as a uid with no account
+        home = os.path.expanduser("~")
+    return Host(home, tuple(dict.fromkeys(code)), state, (sys.prefix, sys.base_prefix))

@@ -1,0 +1,109 @@
+"""What a sandbox would leave behind if the daemon crashed, so that the next daemon can clear it up."""
+
+import json
+import logging
+import os
+import shutil
+import stat
+from collections.abc import Iterator
+from typing import Any
+
+from sandboxd.backends.bubblewrap import cgroup
+from sandboxd.policy import git
+from sandboxd.policy.disk import Disk, child
+from sandboxd.policy.entries import Places
+from sandboxd.policy.resolve import closed_folders
+from sandboxd.policy.rules import Access, Rule, Rules
+from sandboxd.runtime import quarantine
+from sandboxd.runtime.quarantine import Baseline
+from sandboxd_client import Denial
+
+_VERSION = 1
+_log = logging.getLogger(__name__)
+
+
+class Journal:
+    """A sandbox's folder in the daemon's state. Its file `live` holds a 1 while a command may have a process."""
+
+    def __init__(self, folder: str, cgroups: list[str]) -> None:
+        os.makedirs(folder, 0o700)
+        self.folder, self._cgroups = folder, cgroups
+        self._live = os.open(child(folder, "live"), os.O_WRONLY | os.O_CREAT, 0o600)
+        self.set_live(False)
+        self._written = ""
+
+    def set_live(self, live: bool) -> None:
+        os.pwrite(self._live, b"1" if live else b"0", 0)
+
+    def record(self, baseline: Baseline, names: list[Rule], places: Places, trusted: set[str]) -> None:
+        text = json.dumps(
+            {
+                "version": _VERSION,
+                "cgroups": self._cgroups,
+                "writable": {rule.path: rule.access is Access.WRITE for rule in baseline.rules},
+                "names": [[rule.name, rule.basis, rule.origin, rule.text] for rule in names],
+                "held": baseline.held,
+                "places": [places.workspace, places.start, places.home],
+                "trusted": sorted(trusted),
+            }
+        )
+        if text != self._written:
+            with open(temporary := child(self.folder, "journal.new"), "w") as file:
+                file.write(text)
+            os.replace(temporary, child(self.folder, "journal.json"))
+            self._written = text
+
+    def discard(self) -> None:
+        os.close(self._live)
+        cgroup.remove(self._cgroups)
+        remove_tree(self.folder)
+
+
+def recover(journals: str, quarantine_folder: str) -> Iterator[tuple[str, Denial]]:
+    """Clears up after a daemon that crashed. Yields what had to be moved, each with its workspace."""
+    for name in os.listdir(journals) if os.path.isdir(journals) else ():
+        folder = child(journals, name)
+        try:
+            with open(child(folder, "journal.json")) as file, open(child(folder, "live")) as live:
+                record, was_live = json.load(file), live.read() == "1"
+            if was_live:
+                yield from _sweep(record, quarantine_folder)
+            cgroup.remove(record["cgroups"])
+        except FileNotFoundError:  # it never ran a command
+            pass
+        except Exception:
+            _log.exception("cannot clear up after the sandbox %s", name)
+        remove_tree(folder)
+
+
+def _sweep(record: dict[str, Any], quarantine_folder: str) -> Iterator[tuple[str, Denial]]:
+    access = {True: Access.WRITE, False: Access.READ}
+    rules = Rules(Rule(path, access[writable], "mode", "", "") for path, writable in record["writable"].items())
+    names = [Rule(name, Access.READ, basis, origin, text, name) for name, basis, origin, text in record["names"]]
+    held = {path: found and (found[0], found[1]) for path, found in record["held"].items()}
+    baseline = Baseline(rules, frozenset(rule.name for rule in names), held)
+    workspace, start, home = record["places"]
+    while True:
+        disk = Disk()
+        survey = git.Survey(disk, {"config": "", "hooks": ""}, workspace, home, record["trusted"].__contains__)
+        survey.add_nearest(workspace)
+        survey.add_nearest(start)
+        links = [Rule(name, Access.READ, "protected", "git", why, name) for name, why in survey.protected.items()]
+        intruders = dict(baseline.intruders(names + links, disk))
+        if not (closed := closed_folders(rules, disk)):
+            break
+        for folder in closed:
+            quarantine.reopen(folder)
+    for path, rule in intruders.items():
+        if denial := quarantine.remove(path, rule, quarantine_folder):
+            _log.warning("%r: %r", path, denial.advice)
+            yield workspace, denial
+
+
+def remove_tree(top: str) -> None:
+    """Removes a folder of ours that no sandbox uses any more, whatever modes were set in it."""
+    for folder, subfolders, _ in os.walk(top):
+        for path in (os.path.join(folder, name) for name in subfolders):
+            if not os.path.islink(path) and not os.access(path, os.R_OK | os.W_OK | os.X_OK):
+                os.chmod(path, stat.S_IRWXU)
+    shutil.rmtree(top, ignore_errors=True)

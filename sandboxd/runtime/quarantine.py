@@ -1,0 +1,84 @@
+"""Finds protected names that have appeared, and moves them out of the host's way."""
+
+import contextlib
+import os
+import secrets
+import shlex
+import shutil
+import stat
+import time
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from sandboxd.backends.bubblewrap.kernel import locate
+from sandboxd.policy import git
+from sandboxd.policy.disk import Disk, parent
+from sandboxd.policy.protect import exposed
+from sandboxd.policy.rules import Rule, Rules
+from sandboxd.runtime.watch import identity
+from sandboxd_client import Denial
+
+
+@dataclass(frozen=True)
+class Baseline:
+    """What was in place when the mounts were last brought up to date."""
+
+    rules: Rules
+    names: frozenset[str]
+    held: dict[str, tuple[int, int] | None]
+    """The paths that a mount holds in place, with their identities. Only the host can have changed these."""
+
+    def intruders(self, names: Iterable[Rule], disk: Disk) -> Iterator[tuple[str, Rule]]:
+        """For each name, the first thing on its way that was not there. What that leads to is never touched."""
+        for rule in names:
+            # Any other new name comes from a protected file that the host has edited.
+            if rule.name in self.names or rule.text == git.GITLINK:
+                for node in exposed(rule.name, self.rules, disk):
+                    if node not in self.held:
+                        yield node, rule
+                    if self.held.get(node) != identity(disk.lstat(node)):
+                        break
+
+
+def remove(path: str, rule: Rule, quarantine: str) -> Denial | None:
+    """Commands may be racing this, so it follows no symlink. Returns None if the path has gone by itself."""
+    holder = os.path.join(quarantine, f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(4)}")
+    name = os.path.basename(path)
+    harmless = f"{name}.sandboxd-{secrets.token_hex(4)}"
+    try:
+        with _reopened(parent(path)) as folder:
+            # First within its folder, which is atomic and needs no space, wherever the quarantine lies.
+            os.rename(f"{folder}/{name}", f"{folder}/{harmless}")
+            kept = os.path.join(holder, name)
+            try:
+                os.makedirs(holder, 0o700)
+                shutil.move(f"{folder}/{harmless}", kept)
+            except OSError:
+                kept = os.path.join(parent(path), harmless)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    advice = f"It appeared while a command ran, and was moved. To restore it: mv {shlex.join([kept, path])}"
+    return Denial("write", path, str(rule), None, True, advice)
+
+
+def reopen(folder: str) -> None:
+    """Undoes a command's chmod of a folder that holds protected names."""
+    with contextlib.suppress(FileNotFoundError), _reopened(folder):
+        pass
+
+
+@contextlib.contextmanager
+def _reopened(folder: str) -> Iterator[str]:
+    try:
+        fd = locate(folder)
+    except OSError as error:  # a symlink has taken a parent's place; the next look finds that
+        raise FileNotFoundError from error
+    try:
+        mode, reference = os.fstat(fd).st_mode, f"/proc/self/fd/{fd}"
+        if not stat.S_ISDIR(mode):
+            raise FileNotFoundError
+        if mode & stat.S_IRWXU != stat.S_IRWXU:
+            os.chmod(reference, mode | stat.S_IRWXU)
+        yield reference
+    finally:
+        os.close(fd)

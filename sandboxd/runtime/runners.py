@@ -1,0 +1,60 @@
+"""A sandbox's pool of runners. Each command has one to itself, so that a kill takes its tree and no other."""
+
+import contextlib
+import socket
+from collections.abc import Callable
+from typing import NamedTuple
+
+from sandboxd.backends.bubblewrap.backend import Cell
+from sandboxd.backends.channel import Channel, ChannelClosedError
+
+MAX_IDLE = 4  # a fork costs about as much as a whole call, and an idle runner 2 MB
+KILL_SECONDS = 1.0
+
+
+class Runner(NamedTuple):
+    channel: Channel
+    pid: int
+
+
+class Runners:
+    def __init__(self, cell: Cell, max_idle: int, on_linger: Callable[[Channel], None]) -> None:
+        self._cell, self._max_idle, self._on_linger = cell, max_idle, on_linger
+        self._idle: list[Runner] = []
+
+    async def take(self) -> Runner:
+        while self._idle:
+            if not (runner := self._idle.pop()).channel.closed:
+                return runner
+        ours, theirs = socket.socketpair()
+        channel = Channel(ours)
+        try:
+            with theirs:
+                return Runner(channel, (await self._cell.ask("runner", fd=theirs.fileno())).checked().first)
+        except BaseException:
+            channel.close()
+            raise
+
+    def give_back(self, runner: Runner) -> None:
+        """Only for a runner with no children."""
+        if len(self._idle) < self._max_idle and not self._cell.channel.closed:
+            self._idle.append(runner)
+        else:
+            runner.channel.close()
+
+    def linger(self, runner: Runner, outputs: list[int]) -> None:
+        """Leaves a runner with the children that a command left. Its channel closes when the last has ended."""
+        with contextlib.suppress(ChannelClosedError):
+            runner.channel.send(("linger",), outputs)
+        self._on_linger(runner.channel)
+
+    async def kill(self, runner: Runner) -> None:
+        """Returns when the runner's tree is dead, or the guest is cut off for not confirming that in time."""
+        with contextlib.suppress(ChannelClosedError):
+            if (await self._cell.ask("kill", runner.pid, seconds=KILL_SECONDS)).errno:
+                self._cell.channel.close()
+        runner.channel.close()
+
+    def close(self) -> None:
+        while self._idle:
+            self._idle.pop().channel.close()

@@ -1,0 +1,162 @@
+"""A daemon's sandboxes: making, finding and expiring them."""
+
+import asyncio
+import contextlib
+import os
+import resource
+import time
+from collections.abc import AsyncIterable, Callable, Coroutine, Sequence
+from dataclasses import replace
+from typing import Any, TypeVar
+
+from sandboxd.backends.bubblewrap import bwrap, cgroup
+from sandboxd.backends.bubblewrap.backend import Bubblewrap
+from sandboxd.policy.disk import Disk
+from sandboxd.policy.load import Layer, load
+from sandboxd.policy.resolve import Caller, resolve
+from sandboxd.runtime import denials, installation, journal
+from sandboxd.runtime.caches import CacheStores
+from sandboxd.runtime.command import Execution
+from sandboxd.runtime.sandbox import Sandbox, Shared
+from sandboxd.runtime.watch import Watcher
+from sandboxd_client import DaemonUnavailableError, Denial, LimitError, Result, SandboxNotFoundError, SetupError
+from sandboxd_client._locations import Locations
+
+MAX_SANDBOXES = 512
+MAX_CALLS = 256  # at once, in one sandbox
+IDLE_SECONDS = 3600.0
+BUSY_IDLE_FACTOR = 24  # a sandbox with live processes, such as a dev server, waits this much longer
+SPARE_DELAY_SECONDS = 0.02  # lets a short command finish before the next spare takes a core
+MAX_REMEMBERED_LOSSES = 64  # so that a later call hears why its sandbox is gone
+
+_T = TypeVar("_T")
+
+
+class Runtime:
+    def __init__(self, locations: Locations, socket: str) -> None:
+        cgroup.parents()  # before there are children, which would have to move too
+        self.shared = Shared(Bubblewrap(), Watcher(), CacheStores(locations.caches), locations)
+        hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+        programs: tuple[str, ...] = ()
+        with contextlib.suppress(SetupError):  # each request reports that
+            programs = (bwrap.find(),)
+        self.host = installation.host((locations.state, socket), programs)
+        self.last_used = time.monotonic()
+        self._sandboxes: dict[str, Sandbox] = {}
+        self._lost: dict[str, Sandbox] = {}
+        self._tasks: set[asyncio.Task[Any]] = set()
+        self._opening = 0
+        self._closed = False
+        self._idle_seconds = float(os.environ.get("SANDBOXD_IDLE_SECONDS") or IDLE_SECONDS)
+        self.shared.backend.prepare()
+        self._recovered: dict[str, list[Denial]] = {}
+        for workspace, denial in journal.recover(locations.sandboxes, locations.quarantine):
+            self._recovered.setdefault(workspace, []).append(denial)
+        self.own(asyncio.to_thread(self.shared.caches.prune))
+        self._expiry = asyncio.create_task(self._expire())
+
+    @property
+    def sandboxes(self) -> list[Sandbox]:
+        return [sandbox for sandbox in self._sandboxes.values() if not sandbox.ending]
+
+    @property
+    def idle(self) -> bool:
+        return not self._sandboxes and not self._opening
+
+    def idle_for_long(self) -> bool:
+        return self.idle and time.monotonic() - self.last_used > self._idle_seconds
+
+    def own(self, work: Coroutine[Any, Any, _T]) -> asyncio.Task[_T]:
+        """Runs work to its end even if its caller goes away, since only then has it cleared up."""
+        self._tasks.add(task := asyncio.create_task(work))
+        task.add_done_callback(self._disown)
+        return task
+
+    async def create(self, layers: Callable[[], Sequence[Layer]], caller: Caller) -> Sandbox:
+        """`layers` reads files, so it is called in a thread."""
+        task = self.own(self._create(layers, caller))
+        try:
+            return await asyncio.shield(task)
+        except asyncio.CancelledError:
+            task.add_done_callback(lambda _: task.exception() or task.result().close())
+            raise
+
+    def find(self, sandbox_id: str, to_close: bool = False) -> Sandbox:
+        if not (sandbox := self._sandboxes.get(sandbox_id) or self._lost.get(sandbox_id)):
+            raise SandboxNotFoundError(f"there is no sandbox {sandbox_id[:64]!r}: it was closed, or it expired")
+        sandbox.raise_if_closed()
+        if sandbox.calls >= MAX_CALLS and not to_close:
+            raise LimitError(f"cannot take another call: the sandbox {sandbox_id} has {MAX_CALLS} in flight")
+        sandbox.last_used = time.monotonic()
+        return sandbox
+
+    def start(
+        self, sandbox: Sandbox, execution: Execution, stdin: AsyncIterable[bytes] | None, then_close: bool
+    ) -> asyncio.Task[Result]:
+        async def run_once() -> Result:
+            try:
+                result = await execution.run(stdin)
+            finally:
+                await sandbox.close()
+            return replace(result, denials=denials.distinct(sandbox.take_denials() + result.denials))
+
+        return self.own(run_once() if then_close else execution.run(stdin))
+
+    async def close(self) -> None:
+        self._closed = True
+        self._expiry.cancel()
+        while pending := [*self._tasks, *(sandbox.close() for sandbox in self._sandboxes.values())]:
+            await asyncio.wait(pending)
+            await asyncio.sleep(0)
+        await self.shared.backend.close()
+        self.shared.watcher.close()
+
+    def _disown(self, task: asyncio.Task[Any]) -> None:
+        self._tasks.discard(task)
+        if not task.cancelled():
+            task.exception()  # a caller that is still there has seen it
+
+    async def _create(self, layers: Callable[[], Sequence[Layer]], caller: Caller) -> Sandbox:
+        if self._closed:
+            raise DaemonUnavailableError("cannot make a sandbox: the daemon is stopping")
+        if len(self._sandboxes) + self._opening >= MAX_SANDBOXES:
+            raise LimitError(f"cannot make a sandbox: {MAX_SANDBOXES} are open. Close some")
+        self._opening += 1
+        try:
+            resolved = await asyncio.to_thread(lambda: resolve(load(layers()), caller, self.host, Disk()))
+            await (sandbox := Sandbox(resolved, self.shared, self._forget)).open()
+        except OSError as error:
+            where = f"{os.fsdecode(error.filename)}: " if isinstance(error.filename, str | bytes) else ""
+            raise SetupError(f"cannot make a sandbox: {where}{error.strerror}") from None
+        finally:
+            self._opening -= 1
+            self.last_used = time.monotonic()
+        self._sandboxes[sandbox.id] = sandbox
+        sandbox.guard.denials += self._recovered.pop(resolved.places.workspace, [])
+        asyncio.get_running_loop().call_later(
+            SPARE_DELAY_SECONDS, self._prepare, resolved.confined, resolved.own_network
+        )
+        if self._closed:
+            sandbox.close()
+        return sandbox
+
+    def _prepare(self, confined: bool, own_network: bool) -> None:
+        if not self._closed:
+            self.shared.backend.prepare(confined, own_network)
+
+    def _forget(self, sandbox: Sandbox) -> None:
+        del self._sandboxes[sandbox.id]
+        self.last_used = time.monotonic()
+        if sandbox.lost:
+            self._lost[sandbox.id] = sandbox
+            if len(self._lost) > MAX_REMEMBERED_LOSSES:
+                del self._lost[next(iter(self._lost))]
+
+    async def _expire(self) -> None:
+        while True:
+            await asyncio.sleep(min(self._idle_seconds / 4, 60))
+            for sandbox in self.sandboxes:
+                allowed = self._idle_seconds * (BUSY_IDLE_FACTOR if sandbox.live else 1)
+                if not sandbox.calls and time.monotonic() - sandbox.last_used > allowed:
+                    sandbox.close()

@@ -1,0 +1,200 @@
+"""One sandbox, from its launch to its last sweep."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import secrets
+import time
+from collections.abc import AsyncIterator, Callable, Coroutine
+from dataclasses import dataclass
+from typing import Any
+
+from sandboxd.backends.bubblewrap.backend import Bubblewrap, Cell
+from sandboxd.backends.channel import Channel, ChannelClosedError
+from sandboxd.policy.disk import child
+from sandboxd.policy.protect import Protection
+from sandboxd.policy.resolve import Resolved
+from sandboxd.runtime.caches import CacheStores
+from sandboxd.runtime.guard import Guard
+from sandboxd.runtime.journal import Journal
+from sandboxd.runtime.limits import Limiter
+from sandboxd.runtime.runners import KILL_SECONDS, MAX_IDLE, Runners
+from sandboxd.runtime.watch import Watcher
+from sandboxd_client import Denial, SandboxdError, SandboxLostError, SandboxNotFoundError
+from sandboxd_client._locations import Locations
+
+PAUSE_SECONDS = 0.005  # between two looks that events cause, so that one busy sandbox cannot keep the daemon busy
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Shared:
+    """What all of a daemon's sandboxes use."""
+
+    backend: Bubblewrap
+    watcher: Watcher
+    caches: CacheStores
+    locations: Locations
+
+
+class Sandbox:
+    cell: Cell
+    runners: Runners
+
+    def __init__(self, resolved: Resolved, shared: Shared, on_closed: Callable[["Sandbox"], None]) -> None:
+        self.id = secrets.token_hex(8)
+        self.resolved, self._shared, self._on_closed = resolved, shared, on_closed
+        self.environment = {os.fsencode(name): os.fsencode(value) for name, value in resolved.environment.items()}
+        self.limiter = Limiter(self.id, resolved.limits)
+        self.last_used = time.monotonic()
+        self.calls = 0
+        self.ending: asyncio.Task[None] | None = None
+        """Set as soon as the sandbox starts to close."""
+        self.lost: str | None = None
+        """Why it closed, unless it was asked to."""
+        self._live = 0
+        self._guarding = asyncio.Lock()
+        self._reaction: asyncio.Task[None] | None = None
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    @property
+    def live(self) -> bool:
+        """Whether any command may have a process."""
+        return self._live > 0
+
+    @property
+    def protection(self) -> Protection:
+        assert self.guard.protection
+        return self.guard.protection
+
+    async def open(self) -> None:
+        resolved, shared = self.resolved, self._shared
+        async with contextlib.AsyncExitStack() as stack:
+            self._journal = Journal(child(shared.locations.sandboxes, self.id), self.limiter.cgroups)
+            stack.push_async_callback(asyncio.to_thread, self._journal.discard)
+            store = child(self._journal.folder, "caches")
+            if resolved.confined and resolved.policy.last(lambda content: content.filesystem.caches) != "sandbox":
+                stack.callback(shared.caches.release, store := shared.caches.take(resolved))
+            self.guard = Guard(resolved, shared.watcher, self._journal, store, shared.locations.quarantine, self._react)
+            stack.callback(self.guard.close)
+            plan, _ = await self.guard.look(live=False)
+            self.cell = await shared.backend.launch(resolved, plan, self.limiter.rlimit)
+            stack.push_async_callback(self._kill_and_sweep)
+            # An idle runner would take a place from the commands.
+            self.runners = Runners(self.cell, 1 if resolved.limits.processes else MAX_IDLE, self._hold_live)
+            stack.callback(self.runners.close)
+            stack.callback(self.limiter.stop)
+            await self.limiter.start(self.cell.pid, lambda: self.live, self.lose)
+            self.cell.channel.on_close = lambda: self.lose("its guest ended, or stopped answering")
+            self._clear_up = stack.pop_all()
+
+    def close(self) -> asyncio.Task[None]:
+        self.ending = self.ending or asyncio.create_task(self._close())
+        return self.ending
+
+    async def _close(self) -> None:
+        try:
+            await self._clear_up.aclose()
+        except OSError:
+            _log.exception("cannot clear up after the sandbox %s", self.id)
+        finally:
+            self._on_closed(self)
+
+    def lose(self, reason: str) -> None:
+        if not self.ending:
+            _log.warning("lost the sandbox %s: %r", self.id, reason)
+            self.lost = reason
+            self.close()
+
+    def raise_if_lost(self) -> None:
+        if self.lost:
+            raise SandboxLostError(f"the sandbox {self.id} was closed: {self.lost}")
+
+    def raise_if_closed(self) -> None:
+        self.raise_if_lost()
+        if self.ending:
+            raise SandboxNotFoundError(f"the sandbox {self.id} is closed")
+
+    def take_denials(self) -> list[Denial]:
+        """The observed denials that no result has carried yet."""
+        found, self.guard.denials = self.guard.denials, []
+        return found
+
+    @contextlib.asynccontextmanager
+    async def in_use(self) -> AsyncIterator[None]:
+        """Surrounds all that can write inside, so that the guard knows whose a new file may be."""
+        self.calls += 1
+        try:
+            await self._check(thorough=True)
+            self.raise_if_closed()
+            self._enter()
+            try:
+                yield
+            finally:
+                await self._leave()
+        finally:
+            self.calls -= 1
+            self.last_used = time.monotonic()
+
+    def _enter(self) -> None:
+        self._live += 1
+        if self._live == 1:
+            self._journal.set_live(True)
+
+    async def _leave(self) -> None:
+        await self._check(thorough=False)
+        if self.ending:  # it stays live for the last sweep, whose denials belong to this call
+            await asyncio.shield(self.ending)
+            return
+        self._live -= 1
+        if not self._live:
+            self._journal.set_live(False)
+
+    def _hold_live(self, runner: Channel) -> None:
+        async def until_gone() -> None:
+            await runner.expect()
+            runner.close()
+            with contextlib.suppress(ChannelClosedError):  # had it been killed, its children would still be there
+                await self.cell.ask("kill", 0, seconds=KILL_SECONDS)
+            await self._leave()
+
+        self._live += 1
+        self.own(until_gone())
+
+    def own(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        """Runs work that ends by itself once the sandbox has closed."""
+        self._tasks.add(task := asyncio.create_task(work))
+        task.add_done_callback(self._tasks.discard)
+        return task
+
+    def _react(self) -> None:
+        """With no process inside, a change can wait for the next command."""
+
+        async def follow() -> None:
+            while self.live and not self.ending and self.guard.is_stale(thorough=False):
+                await self._check(thorough=False)
+                await asyncio.sleep(PAUSE_SECONDS)
+            self._reaction = None
+
+        if self.live and not self._reaction:
+            self._reaction = self.own(follow())
+
+    async def _check(self, thorough: bool) -> None:
+        async with self._guarding:
+            try:
+                if not self.ending and self.guard.is_stale(thorough):
+                    await self.cell.mount(*await self.guard.look(self.live))
+                    self._react()
+            except (SandboxdError, OSError) as error:
+                self.lose(str(error))
+
+    async def _kill_and_sweep(self) -> None:
+        await self.cell.kill()
+        async with self._guarding:
+            if self.live and self.guard.is_stale(thorough=False):
+                try:
+                    await self.guard.look(live=True)
+                except (SandboxdError, OSError) as error:
+                    _log.warning("the last sweep of %s ended early: %r", self.id, str(error))

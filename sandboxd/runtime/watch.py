@@ -1,0 +1,125 @@
+"""A Disk that notices when anything that was looked at changes."""
+
+import asyncio
+import errno
+import os
+import threading
+from collections.abc import Callable
+
+from inotify_simple import INotify, flags
+
+from sandboxd.policy.disk import Disk, Stamp, child, parent, stamp
+from sandboxd_client._errors import SetupError
+
+_RENAMES = flags.CREATE | flags.DELETE | flags.MOVED_FROM | flags.MOVED_TO
+_EVENTS = _RENAMES | flags.CLOSE_WRITE | flags.ONLYDIR
+_FIX = "Raise the sysctl fs.inotify.max_user_{}"
+
+
+class Watcher:
+    """One inotify instance for all sandboxes: a user may have only 128."""
+
+    def __init__(self) -> None:
+        try:
+            self._inotify = INotify(nonblocking=True)
+        except OSError as error:
+            raise SetupError(f"cannot watch protected files: {error.strerror}. {_FIX.format('instances')}") from None
+        self._watchers: dict[int, set[tuple[WatchedDisk, str]]] = {}
+        self._lock = threading.Lock()  # disks are read in threads
+        asyncio.get_running_loop().add_reader(self._inotify.fileno(), self.drain)
+
+    def add(self, disk: "WatchedDisk", folder: str) -> int:
+        with self._lock:
+            watch: int = self._inotify.add_watch(os.fsencode(folder), _EVENTS)
+            self._watchers.setdefault(watch, set()).add((disk, folder))
+        return watch
+
+    def remove(self, disk: "WatchedDisk", watches: dict[str, int]) -> None:
+        with self._lock:
+            for folder, watch in watches.items():
+                if (watchers := self._watchers.get(watch)) is not None:
+                    watchers.discard((disk, folder))
+                    if not watchers:
+                        del self._watchers[watch]
+                        try:
+                            self._inotify.rm_watch(watch)
+                        except OSError:  # its folder is gone
+                            continue
+
+    def drain(self) -> None:
+        """The kernel queues an event before the call that caused it returns, so this misses no finished change."""
+        for event in self._inotify.read(timeout=0):
+            overflowed = event.mask & flags.Q_OVERFLOW
+            with self._lock:
+                watchers = (
+                    set().union(*self._watchers.values()) if overflowed else set(self._watchers.get(event.wd, ()))
+                )
+            for disk, folder in watchers:
+                if overflowed:
+                    disk.notice(*disk.nodes.copy())
+                elif event.name:
+                    disk.on_event(folder, child(folder, event.name), bool(event.mask & _RENAMES))
+
+    def close(self) -> None:
+        asyncio.get_running_loop().remove_reader(self._inotify.fileno())
+        self._inotify.close()
+
+
+class WatchedDisk(Disk):
+    def __init__(self, watcher: Watcher, on_change: Callable[[], None]) -> None:
+        super().__init__()
+        self._watcher, self._on_change = watcher, on_change
+        self._watches: dict[str, int] = {}
+        self._folders: dict[str, Stamp | None] = {}
+        self.changed = False
+        self.replaced: set[str] = set()
+        """The paths that were created, removed or replaced."""
+
+    def entering(self, folder: str) -> None:
+        if folder in self._folders:
+            return
+        try:
+            self._watches[folder] = self._watcher.add(self, folder)
+        except PermissionError:
+            self.closed.add(folder)
+        except OSError as error:
+            if error.errno == errno.ENOSPC:
+                raise SetupError(f"cannot watch {folder}: too many watches. {_FIX.format('watches')}") from None
+            if error.errno not in (errno.ENOENT, errno.ENOTDIR):
+                raise
+        self._folders[folder] = stamp(folder)
+
+    def on_event(self, folder: str, path: str, renamed: bool) -> None:
+        if renamed and path in self.nodes:
+            self.notice(path)
+        elif path in self.contents or (renamed and folder in self.contents):
+            self.notice()
+
+    def notice(self, *replaced: str) -> None:
+        self.changed = True
+        self.replaced.update(replaced)
+        self._on_change()
+
+    def poll_contents(self) -> None:
+        """inotify says nothing of a write through a hard link in another folder."""
+        if any(stamp(path) != before for path, before in self.contents.items()):
+            self.changed = True
+
+    def poll_names(self) -> None:
+        """Nor does it tell of changes that another machine makes to a shared folder."""
+        moved = {folder: now for folder, before in self._folders.items() if (now := stamp(folder)) != before}
+        if moved:
+            self._folders |= moved
+            fresh = Disk()
+            for path, before in self.nodes.items():
+                if parent(path) in moved and identity(before) != identity(fresh.lstat(path)):
+                    self.changed = True
+                    self.replaced.add(path)
+
+    def release(self) -> None:
+        self._watcher.remove(self, self._watches)
+        self._watches = {}
+
+
+def identity(found: os.stat_result | None) -> tuple[int, int] | None:
+    return found and (found.st_dev, found.st_ino)

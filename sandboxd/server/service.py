@@ -1,0 +1,151 @@
+"""sandboxd.v1.SandboxService. Its specification is the comments in proto/."""
+
+import asyncio
+import contextlib
+import os
+import secrets
+from collections.abc import AsyncIterator, Iterator
+from typing import Any
+
+import grpc
+
+from sandboxd.runtime import doctor, files
+from sandboxd.runtime.command import Execution
+from sandboxd.runtime.output import STDERR, STDOUT
+from sandboxd.runtime.runtime import Runtime
+from sandboxd.runtime.sandbox import Sandbox
+from sandboxd.server import wire
+from sandboxd.server.status import Context, FileError, reports_errors
+from sandboxd_client import InvalidRequestError
+from sandboxd_client._text import encodable
+from sandboxd_client._v1 import sandbox_pb2 as pb
+from sandboxd_client._version import VERSION
+
+
+class Service:
+    def __init__(self, runtime: Runtime, stop: asyncio.Event, on_demand: bool) -> None:
+        self._runtime, self._stop, self._on_demand = runtime, stop, on_demand
+        self._streamed: dict[str, Execution] = {}
+
+    @reports_errors
+    async def CreateSandbox(self, request: pb.CreateSandboxRequest, _: Context) -> pb.CreateSandboxResponse:
+        return pb.CreateSandboxResponse(sandbox=wire.sandbox_message(await self._create(request.spec)))
+
+    @reports_errors
+    async def GetSandbox(self, request: pb.GetSandboxRequest, _: Context) -> pb.GetSandboxResponse:
+        return pb.GetSandboxResponse(sandbox=wire.sandbox_message(self._runtime.find(request.sandbox_id)))
+
+    @reports_errors
+    async def ListSandboxes(self, request: pb.ListSandboxesRequest, _: Context) -> pb.ListSandboxesResponse:
+        return pb.ListSandboxesResponse(sandboxes=map(wire.sandbox_message, self._runtime.sandboxes))
+
+    @reports_errors
+    async def CloseSandbox(self, request: pb.CloseSandboxRequest, _: Context) -> pb.CloseSandboxResponse:
+        sandbox = self._runtime.find(request.sandbox_id, to_close=True)
+        await asyncio.shield(sandbox.close())
+        return pb.CloseSandboxResponse(denials=map(wire.denial_message, sandbox.take_denials()))
+
+    @reports_errors
+    async def Run(self, request: pb.RunRequest, _: Context) -> pb.RunResponse:
+        command = wire.command(request.command)
+        sandbox = await self._target(request)
+        execution = Execution(sandbox, command)
+        stdin = _chunks(request.stdin) if request.stdin else None
+        try:
+            result = await asyncio.shield(self._runtime.start(sandbox, execution, stdin, request.HasField("spec")))
+        finally:
+            execution.stop()
+        return pb.RunResponse(result=wire.result_message(result))
+
+    @reports_errors
+    async def Stream(self, requests: Any, context: Context) -> None:
+        first = await context.read()
+        if first is grpc.aio.EOF or not first.HasField("start"):
+            raise InvalidRequestError("cannot run the command: a stream begins with `start`")
+        start: pb.StreamStart = first.start
+        command = wire.command(start.run.command, wire.terminal(start))
+        sandbox = await self._target(start.run)
+        execution = Execution(sandbox, command, streamed=not start.collect)
+        started = pb.StreamStarted(command_id=secrets.token_hex(8), sandbox=wire.sandbox_message(sandbox))
+        stdin = _chunks(start.run.stdin, context, "stdin")
+        running = self._runtime.start(sandbox, execution, stdin, start.run.HasField("spec"))
+        self._streamed[started.command_id] = execution
+        try:
+            await context.write(pb.StreamResponse(started=started))
+            async for stream, data in execution.output.chunks():
+                await context.write(
+                    pb.StreamResponse(stdout=data) if stream == STDOUT else pb.StreamResponse(stderr=data)
+                )
+            await context.write(pb.StreamResponse(result=wire.result_message(await asyncio.shield(running))))
+        finally:
+            execution.stop()
+            del self._streamed[started.command_id]
+
+    @reports_errors
+    async def Control(self, request: pb.ControlRequest, _: Context) -> pb.ControlResponse:
+        number = wire.signal_number(request.signal) if request.HasField("signal") else None
+        if not (number or request.HasField("resize") or request.close_output in (STDOUT, STDERR)):
+            raise InvalidRequestError("cannot control the command: give a signal, a size, or the stream 1 or 2")
+        if execution := self._streamed.get(request.command_id):
+            if number:
+                execution.send_signal(number)
+            elif request.HasField("resize"):
+                execution.streams.resize(wire.size(request.resize))
+            else:
+                execution.output.break_pipe(request.close_output)
+        return pb.ControlResponse()
+
+    @reports_errors
+    async def ReadFile(self, request: pb.ReadFileRequest, context: Context) -> None:
+        wire.text(request.path, "the path")
+        with _file_errors():
+            async with contextlib.aclosing(files.read(self._runtime.find(request.sandbox_id), request.path)) as chunks:
+                async for data in chunks:
+                    await context.write(pb.ReadFileResponse(data=data))
+
+    @reports_errors
+    async def WriteFile(self, requests: Any, context: Context) -> pb.WriteFileResponse:
+        if (first := await context.read()) is grpc.aio.EOF:
+            raise InvalidRequestError("cannot write a file: the stream is empty")
+        wire.text(first.path, "the path")
+        with _file_errors():
+            await files.write(self._runtime.find(first.sandbox_id), first.path, _chunks(first.data, context, "data"))
+        return pb.WriteFileResponse()
+
+    @reports_errors
+    async def GetStatus(self, request: pb.GetStatusRequest, _: Context) -> pb.GetStatusResponse:
+        return pb.GetStatusResponse(version=VERSION, pid=os.getpid(), sandboxes=len(self._runtime.sandboxes))
+
+    @reports_errors
+    async def Diagnose(self, request: pb.DiagnoseRequest, _: Context) -> pb.DiagnoseResponse:
+        checks = await asyncio.shield(self._runtime.own(doctor.diagnose(self._runtime)))
+        return pb.DiagnoseResponse(checks=[pb.Check(name=c.name, ok=c.ok, detail=encodable(c.detail)) for c in checks])
+
+    @reports_errors
+    async def Stop(self, request: pb.StopRequest, _: Context) -> pb.StopResponse:
+        if not request.if_idle or (self._on_demand and self._runtime.idle):
+            self._stop.set()
+        return pb.StopResponse(stopping=self._stop.is_set())
+
+    async def _create(self, spec: pb.SandboxSpec) -> Sandbox:
+        return await self._runtime.create(lambda: wire.layers(spec), wire.caller(spec))
+
+    async def _target(self, request: pb.RunRequest) -> Sandbox:
+        if not request.WhichOneof("target"):
+            raise InvalidRequestError("cannot run the command: give a sandbox_id or a spec")
+        return await self._create(request.spec) if request.HasField("spec") else self._runtime.find(request.sandbox_id)
+
+
+async def _chunks(first: bytes, context: Context | None = None, field: str = "") -> AsyncIterator[bytes]:
+    """Some bytes, and then those of a request stream's later messages."""
+    yield first
+    while context and (message := await context.read()) is not grpc.aio.EOF:
+        yield getattr(message, field)
+
+
+@contextlib.contextmanager
+def _file_errors() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise FileError(error) from None

@@ -1,0 +1,129 @@
+"""Checks requests and turns them into the runtime's terms, and turns results into messages."""
+
+import json
+import math
+import os
+import signal
+from collections.abc import Iterable
+
+from sandboxd.policy import load, units
+from sandboxd.policy.resolve import Caller
+from sandboxd.runtime.command import SHELL, Command
+from sandboxd.runtime.sandbox import Sandbox
+from sandboxd.runtime.streams import Terminal
+from sandboxd_client import Denial, InvalidRequestError, PolicyError, Result
+from sandboxd_client._text import encodable
+from sandboxd_client._v1 import sandbox_pb2 as pb
+
+MAX_VARIABLES = 16384
+
+
+def text(value: bytes, what: str) -> str:
+    return os.fsdecode(_no_nul(value, what))
+
+
+def _no_nul(value: bytes, what: str) -> bytes:
+    if b"\0" in value:
+        raise InvalidRequestError(f"cannot use {what}: it holds a NUL")
+    return value
+
+
+def _variables(entries: Iterable[bytes]) -> dict[bytes, bytes]:
+    found = {}
+    for entry in entries:
+        name, equals, value = entry.partition(b"=")
+        if not name or not equals or b"\0" in entry:
+            raise InvalidRequestError(
+                f"cannot use the variable {os.fsdecode(name[:100])!r}: write NAME=VALUE, with no NUL"
+            )
+        found[name] = value
+        if len(found) > MAX_VARIABLES:
+            raise InvalidRequestError(f"cannot use more than {MAX_VARIABLES:,} variables")
+    return found
+
+
+def caller(spec: pb.SandboxSpec) -> Caller:
+    environment = {os.fsdecode(name): os.fsdecode(value) for name, value in _variables(spec.environment).items()}
+    workspace, cwd = text(spec.workspace, "the workspace's path"), text(spec.cwd, "the starting folder's path")
+    return Caller(workspace or None, cwd or None, environment, spec.umask & 0o777 if spec.HasField("umask") else 0o022)
+
+
+def layers(spec: pb.SandboxSpec) -> list[load.Layer]:
+    if len(spec.policy) > load.MAX_LAYERS:
+        raise PolicyError(f"cannot use the request: a policy may have at most {load.MAX_LAYERS} layers")
+    return [_layer(layer) for layer in spec.policy]
+
+
+def _layer(layer: pb.PolicyLayer) -> load.Layer:
+    match layer.WhichOneof("source"):
+        case "mode":
+            return load.mode_layer(layer.mode)
+        case "json":
+            return load.json_layer(layer.json)
+    if not os.path.isabs(path := text(layer.file, "a policy's path")):
+        raise InvalidRequestError(f"cannot use the policy {path!r}: give a mode, JSON or a file's absolute path")
+    return load.file_layer(path)
+
+
+def command(message: pb.Command, terminal: Terminal | None = None) -> Command:
+    if message.argv and message.script:
+        raise InvalidRequestError("cannot run the command: it has both arguments and a script")
+    argv = [SHELL, b"-c", message.script] if message.script.strip() else list(message.argv)
+    if not argv or not argv[0]:
+        raise InvalidRequestError("cannot run an empty command")
+    _no_nul(b"".join(argv), "one of the command's arguments")
+    timeout = message.timeout_seconds if message.HasField("timeout_seconds") else None
+    if timeout is not None and (math.isnan(timeout) or timeout <= 0):
+        raise InvalidRequestError(f"cannot use the timeout {timeout}: it must be above zero")
+    cwd = _no_nul(message.cwd, "the command's folder")
+    timeout = timeout and min(timeout, units.MAX_SECONDS)
+    return Command(argv, cwd, _variables(message.env), timeout, message.merge_stderr, terminal)
+
+
+def terminal(start: pb.StreamStart) -> Terminal | None:
+    message = start.terminal
+    streams = frozenset(number for number, on in enumerate((message.stdin, message.stdout, message.stderr)) if on)
+    return Terminal(size(message.size), streams, message.plain) if streams else None
+
+
+def size(message: pb.WindowSize) -> tuple[int, int]:
+    return min(message.rows, 0xFFFF), min(message.columns, 0xFFFF)
+
+
+def signal_number(name: str) -> int:
+    if name not in signal.Signals.__members__:
+        raise InvalidRequestError(f"cannot send {name[:32]!r}: a signal has a name such as SIGINT")
+    return signal.Signals[name].value
+
+
+def result_message(result: Result) -> pb.Result:
+    return pb.Result(
+        exit_code=result.exit_code,
+        ending=f"ENDING_{result.ending.upper()}",
+        stdout=result.stdout,
+        stderr=result.stderr,
+        truncated=result.truncated,
+        denials=map(denial_message, result.denials),
+    )
+
+
+def denial_message(denial: Denial) -> pb.Denial:
+    return pb.Denial(
+        kind=denial.kind,
+        target=encodable(denial.target),
+        rule=encodable(denial.rule),
+        grant_json=json.dumps(denial.grant) if denial.grant else "",
+        observed=denial.observed,
+        advice=encodable(denial.advice),
+    )
+
+
+def sandbox_message(sandbox: Sandbox) -> pb.Sandbox:
+    resolved = sandbox.resolved
+    return pb.Sandbox(
+        id=sandbox.id,
+        workspace=os.fsencode(resolved.places.workspace),
+        mode=resolved.policy.mode,
+        dropped_env=map(encodable, resolved.dropped),
+        busy=sandbox.live,
+    )

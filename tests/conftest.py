@@ -1,0 +1,47 @@
+import contextlib
+import os
+import pwd
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+from scenes import Scene, own_daemon
+
+
+@pytest.fixture(scope="session")
+def daemon():
+    with own_daemon() as daemon:
+        yield daemon
+
+
+@pytest.fixture(scope="session")
+def client(daemon):
+    with daemon.client() as client:
+        yield client
+
+
+@pytest.fixture
+def root():
+    """A scratch folder under the account's home, because a sandbox has its own /tmp."""
+    with tempfile.TemporaryDirectory(prefix="sandboxd-test-", dir=pwd.getpwuid(os.geteuid()).pw_dir) as name:
+        yield Path(name).resolve()
+
+
+@pytest.fixture
+def scene(root, daemon, client, monkeypatch):
+    """The test's own environment is the caller's, so monkeypatch.setenv changes what a sandbox is offered."""
+    for name in [name for name in os.environ if name.startswith(("XDG_", "GIT_", "SANDBOXD_"))]:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("HOME", str(root / "home"))
+    monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}:{os.environ['PATH']}")
+    with contextlib.ExitStack() as stack:
+        scene = Scene(root, daemon, client, stack)
+        scene.host("git init -q . && git add . && git commit -qm first")
+        yield scene
+
+
+@pytest.fixture
+def box(scene):
+    """A sandbox with the default policy."""
+    return scene.sandbox()
