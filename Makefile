@@ -1,0 +1,82 @@
+# Each target does its own set-up: missing system packages (with apt), then .venv, then what it needs under build/.
+
+# PROGRAM:PACKAGE is installed if the program is missing, and a bare PACKAGE if dpkg does not have it.
+RUN_PACKAGES := bwrap:bubblewrap git:git libseccomp2 ca-certificates
+TEST_PACKAGES := $(RUN_PACKAGES) gcc:gcc libc6-dev make:make node:nodejs npm:npm rg:ripgrep ip:iproute2 curl:curl \
+	ssh:openssh-client sshd:openssh-server javac:default-jdk-headless gdb:gdb strace:strace ps:procps
+
+NODE_PACKAGES := @bufbuild/buf@1.76.0 @grpc/grpc-js@1.14.7 @grpc/proto-loader@0.8.1
+# Stubs refuse to load on a grpcio or protobuf older than their generator's, so this is the floor in pyproject.toml.
+GENERATOR := grpcio-tools==1.71.0
+
+EXTRAS ?= all,dev
+TESTS ?= tests
+WORKERS ?= 3
+BIN := .venv/bin
+PIP := $(BIN)/python -m pip --quiet --disable-pip-version-check
+STUBS := client/sandboxd_client/_v1
+
+.PHONY: demo test pytest lint stubs bench constraints run-packages test-packages
+.NOTPARALLEL:
+
+demo: run-packages .venv/has-dev
+	@tools/demo.sh $(BIN)
+
+test: test-packages build/node/ready build/wheels/ready pytest
+
+# The tests alone, as in `make pytest TESTS=tests/policy`.
+pytest: .venv/has-$(EXTRAS)
+	$(BIN)/python -m pytest -q --numprocesses $(WORKERS) --dist worksteal --timeout 180 --durations 10 $(TESTS)
+
+lint: test-packages .venv/has-$(EXTRAS) build/node/ready build/generator/ready
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache --no-logo
+	build/node/node_modules/.bin/buf lint proto
+	tools/stubs.sh build/generator/bin/python build/stubs
+	@diff -ru -x __init__.py -x __pycache__ $(STUBS) build/stubs || { echo 'The stubs are stale. Run `make stubs`'; exit 1; }
+
+stubs: build/generator/ready
+	tools/stubs.sh build/generator/bin/python $(STUBS)
+
+# `make bench TOPICS=commands` runs one file of bench/.
+bench: test-packages .venv/has-$(EXTRAS)
+	$(BIN)/python -m bench $(TOPICS)
+
+# Pins whatever pyproject.toml has gained. To upgrade a package, delete its line first.
+constraints: .venv/has-$(EXTRAS)
+	{ echo '# The versions that .venv gets. Written by `make constraints`.'; $(PIP) freeze --exclude-editable; } > constraints.txt
+
+run-packages:
+	@tools/packages.sh $(RUN_PACKAGES)
+
+test-packages:
+	@tools/packages.sh $(TEST_PACKAGES)
+
+.venv/ready:
+	tools/venv.sh .venv
+	@touch $@
+
+.venv/has-%: pyproject.toml constraints.txt .venv/ready
+	$(PIP) install --constraint constraints.txt --editable '.[$*]'
+	@touch $@
+
+build/generator/ready: Makefile | .venv/ready
+	$(BIN)/python -m venv --clear --without-pip $(@D)
+	$(PIP) --python $(@D)/bin/python install --no-compile $(GENERATOR)
+	@touch $@
+
+build/node/ready: Makefile
+	mkdir -p $(@D)
+	npm install --prefix $(@D) --no-package-lock --no-audit --no-fund --ignore-scripts --loglevel error $(NODE_PACKAGES)
+	@touch $@
+
+# tests/packaging installs from these folders, so that no test needs the network.
+build/wheels/ready: pyproject.toml tools/requirements.py | .venv/ready
+	rm -rf $(@D) && mkdir -p $(@D)
+	for age in oldest newest; do \
+		$(BIN)/python tools/requirements.py $$age > $(@D)/$$age.txt && \
+		$(PIP) wheel --wheel-dir $(@D)/$$age --requirement $(@D)/$$age.txt pytest || exit 1; \
+	done
+	@touch $@
