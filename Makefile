@@ -44,7 +44,7 @@ stubs: build/generator/ready
 bench: test-packages .venv/has-$(EXTRAS)
 	$(BIN)/python -m bench $(TOPICS)
 
-# Pins whatever pyproject.toml has gained. To upgrade a package, delete its line first.
+# Pins whatever pyproject.toml has gained. To upgrade a package, first delete its line and .venv.
 constraints: .venv/has-$(EXTRAS)
 	{ echo '# The versions that .venv gets. Written by `make constraints`.'; $(PIP) freeze --exclude-editable; } > constraints.txt
 

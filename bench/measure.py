@@ -1,0 +1,45 @@
+"""Measures two ways of doing one thing."""
+
+import math
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """`ours` and `peer` each do the work once, and raise if it went wrong: a failure is often fast."""
+
+    name: str
+    ours: Callable[[], object]
+    peer_name: str
+    peer: Callable[[], object]
+    target: float | None = None  # the most that our median may be, as a share of the peer's
+    rounds: int = 200
+    warm_up: int = 3
+    pause: float = 0.0  # untimed seconds before each call, on both sides
+
+
+@dataclass(frozen=True)
+class Timing:
+    median: float
+    tail: float  # the 95th percentile, which is the slowest of fewer than 20
+
+    @classmethod
+    def of(cls, seconds: list[float]) -> "Timing":
+        return cls(statistics.median(seconds), sorted(seconds)[math.ceil(0.95 * len(seconds)) - 1])
+
+
+def measure(comparison: Comparison) -> tuple[Timing, Timing]:
+    """Ours, then the peer's. They take turns, so that a change in the machine's load falls on both."""
+    ours: list[float] = []
+    peer: list[float] = []
+    for _ in range(comparison.warm_up + comparison.rounds):
+        for work, seconds in (comparison.ours, ours), (comparison.peer, peer):
+            if comparison.pause:
+                time.sleep(comparison.pause)
+            start = time.perf_counter()
+            work()
+            seconds.append(time.perf_counter() - start)
+    return Timing.of(ours[comparison.warm_up :]), Timing.of(peer[comparison.warm_up :])

@@ -1,0 +1,48 @@
+"""What topics stand on: a scratch git workspace and a daemon of their own."""
+
+import contextlib
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from sandboxd_client import Client, Result
+
+SANDBOXD = str(Path(sys.executable).with_name("sandboxd"))
+
+
+@dataclass(frozen=True)
+class Site:
+    workspace: Path
+    client: Client
+
+    def host(self, *command: str) -> None:
+        """Runs a program in the workspace, with no sandbox of ours around it."""
+        subprocess.run(command, cwd=self.workspace, stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL, check=True)
+
+
+def succeeded(result: Result) -> Result:
+    if result.exit_code:
+        raise RuntimeError(f"cannot time a command that fails: {result}")
+    return result
+
+
+@contextlib.contextmanager
+def scratch_site() -> Iterator[Site]:
+    """The home is the user's real one, since what it holds is part of a sandbox's cost."""
+    with (
+        tempfile.TemporaryDirectory(prefix="sandboxd-") as state,
+        tempfile.TemporaryDirectory(prefix="sandboxd-bench-", dir=Path.home()) as workspace,
+    ):
+        os.environ["SANDBOXD_HOME"] = state
+        os.environ.pop("SANDBOXD_ADDRESS", None)
+        try:
+            with Client() as client:
+                site = Site(Path(workspace), client)
+                site.host("git", "init", "-q")
+                yield site
+        finally:
+            subprocess.run([SANDBOXD, "stop"], capture_output=True)

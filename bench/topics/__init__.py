@@ -1,0 +1,1 @@
+"""One file for each topic; see the package above for its shape."""
