@@ -49,3 +49,5 @@ class SandboxInfo:
     """The names in the caller's environment that the policy kept out."""
     busy: bool
     """Whether it had a live process."""
+    ports: dict[int, int]
+    """For each published port inside, the port on the host's 127.0.0.1."""

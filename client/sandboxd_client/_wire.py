@@ -32,6 +32,8 @@ class SandboxOptions(TypedDict, total=False):
     read: Iterable[Path]
     hide: Iterable[Path]
     allow_hosts: Iterable[str]
+    host_ports: Iterable[int]
+    publish: Iterable[int | str]
     stage: bool | str
 
 
@@ -40,6 +42,8 @@ _LISTS = {
     "read": ("filesystem", "read"),
     "hide": ("filesystem", "hide"),
     "allow_hosts": ("network", "allow"),
+    "host_ports": ("network", "host_ports"),
+    "publish": ("network", "publish"),
 }
 
 
@@ -51,8 +55,8 @@ def spec(options: SandboxOptions, cwd: Path | None = None) -> pb.SandboxSpec:
     last: dict[str, Any] = {key: value for key in ("mode", "stage") if (value := options.get(key))}
     for option, (table, key) in _LISTS.items():
         if entries := options.get(option):
-            one = isinstance(entries, str | bytes | os.PathLike)
-            last.setdefault(table, {})[key] = [os.fsdecode(entry) for entry in ([entries] if one else entries)]  # type: ignore[attr-defined]
+            one = isinstance(entries, str | bytes | int | os.PathLike)
+            last.setdefault(table, {})[key] = [entries] if one else list(entries)  # type: ignore[call-overload]
     if workspace is not None and not os.fspath(workspace):
         raise InvalidRequestError("cannot use an empty path as the workspace")
     start = _absolute(os.path.join(_encode(workspace or "."), _encode(cwd or ""))) if cwd or not workspace else b""
@@ -190,7 +194,12 @@ def denials_from(message: pb.Result | pb.CloseSandboxResponse) -> list[Denial]:
 
 def info_from(message: pb.Sandbox) -> SandboxInfo:
     return SandboxInfo(
-        message.id, os.fsdecode(message.workspace), message.mode, list(message.dropped_env), message.busy
+        message.id,
+        os.fsdecode(message.workspace),
+        message.mode,
+        list(message.dropped_env),
+        message.busy,
+        dict(message.ports),
     )
 
 

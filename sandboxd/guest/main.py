@@ -58,6 +58,10 @@ class Guest:
         finally:
             os._exit(0)
 
+    def _socket(self, family: int) -> None:
+        """A TCP socket in the sandbox's network, for the daemon to listen or connect with."""
+        protocol.reply(self._connection, fds=[socket.socket(family).detach()])
+
     def _kill(self, runner: int) -> None:
         """Replies once all is dead that is below this runner, or below none."""
         self._kill_below(runner)

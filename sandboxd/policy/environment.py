@@ -3,7 +3,7 @@
 import fnmatch
 import functools
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 
 from sandboxd.policy.load import Policy
 
@@ -18,15 +18,17 @@ def looks_secret(policy: Policy, name: str, value: str = "") -> bool:
     return bool(_any_of(tuple(policy.builtin.secret_names)).match(name.upper()) or _URL_WITH_USER.search(value))
 
 
-def passed(policy: Policy, caller: Mapping[str, str], also: Iterable[str] = ()) -> dict[str, str]:
-    """The caller's variables that `env.pass` lets through. Names in `also` count as a glob's matches."""
+def passed(policy: Policy, caller: Mapping[str, str], open_network: bool) -> dict[str, str]:
+    """The caller's variables that `env.pass` lets through."""
     patterns = [pattern for _, pattern in policy.all(lambda content: content.env.pass_)]
     exact = {pattern for pattern in patterns if not is_glob(pattern)}
-    globs = _any_of((*filter(is_glob, patterns), *also))
+    proxies = policy.builtin.proxy_names
+    globs = _any_of((*filter(is_glob, patterns), *proxies))
     return {
         name: value
         for name, value in caller.items()
         if name in exact or (globs.match(name) and not looks_secret(policy, name, value))
+        if open_network or name not in proxies
     }
 
 

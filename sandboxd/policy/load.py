@@ -30,6 +30,7 @@ class Builtin:
     secret_names: list[str] = field(default_factory=list)
     proxy_names: list[str] = field(default_factory=list)
     temp: list[str] = field(default_factory=list)
+    ssh_agent: list[str] = field(default_factory=list)
     toolchains: list[str] = field(default_factory=list)
     caches: dict[str, str] = field(default_factory=dict)
     credentials: dict[str, str] = field(default_factory=dict)
@@ -134,15 +135,12 @@ def _without_writes(layer: Layer) -> Layer:
 
 def _refuse_unsupported(layer: Layer) -> None:
     content = layer.content
-    network = content.network
     for setting, used in {
         'mode = "untrusted"': content.mode == "untrusted",
         "stage": content.stage,
         f'backend = "{content.backend}"': content.backend in ("seatbelt", "docker"),
         "image": content.image,
         "workspaces": content.workspaces,
-        'network.mode = "allowlist"': network.mode == "allowlist",
-        **{f"network.{key}": value for key, value in network if key != "mode"},
     }.items():
         if used:
             raise PolicyError(f"cannot use {layer.origin}: this version of sandboxd does not support {setting}")

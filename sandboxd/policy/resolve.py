@@ -8,9 +8,12 @@ from sandboxd.policy import entries, environment, git
 from sandboxd.policy.disk import Disk, parent, within
 from sandboxd.policy.entries import Places
 from sandboxd.policy.load import Policy
+from sandboxd.policy.network import NetworkRules, network_rules
 from sandboxd.policy.rules import Access, Rule, Rules
-from sandboxd.policy.schema import Limits, NetworkMode
-from sandboxd_client._errors import InvalidRequestError, RefusedError, SetupError
+from sandboxd.policy.schema import Limits
+from sandboxd_client._errors import InvalidRequestError, PolicyError, RefusedError, SetupError
+
+_AGENT = "SSH_AUTH_SOCK"
 
 
 @dataclass(frozen=True)
@@ -42,7 +45,9 @@ class Resolved:
     """Fixed for a sandbox's life. `protect` adds those that follow the workspace's content."""
     sealed: dict[str, str]
     """The names that stay read-only whatever the policy says, each with its reason."""
-    network: NetworkMode
+    network: NetworkRules
+    sockets: tuple[str, ...]
+    """The host's unix sockets that may be used."""
     environment: dict[str, str]
     dropped: list[str]
     limits: Limits
@@ -54,7 +59,7 @@ class Resolved:
 
     @property
     def own_network(self) -> bool:
-        return self.network != "open"
+        return self.network.mode != "open"
 
 
 def resolve(policy: Policy, caller: Caller, host: Host, disk: Disk) -> Resolved:
@@ -64,6 +69,7 @@ def resolve(policy: Policy, caller: Caller, host: Host, disk: Disk) -> Resolved:
         if rules.decide(folder).access is not Access.HIDE:
             rules.add(Rule(folder, Access.WRITE, "mode", policy.mode, "the workspace commits into this repository"))
     entries.add_entries(rules, policy, places, disk)
+    sockets = _add_sockets(rules, policy, places, disk)
     _add_toolchains(rules, policy, places, host, disk)
     _add_caches(rules, policy, places, disk)
     sealed = dict.fromkeys(host.code, "the daemon's own code")
@@ -71,13 +77,24 @@ def resolve(policy: Policy, caller: Caller, host: Host, disk: Disk) -> Resolved:
     _seal(rules, sealed, host, disk)
     _check_usable(rules, places, disk)
 
-    network = policy.last(lambda content: content.network.mode) or "none"
-    variables = environment.passed(policy, caller.environment, policy.builtin.proxy_names if network == "open" else ())
+    network = network_rules(policy)
+    variables = environment.passed(policy, caller.environment, open_network=network.mode == "open")
+    if policy.last(lambda content: content.network.ssh_agent):
+        variables[_AGENT] = sockets[-1]
     variables = {"PATH": os.defpath, "HOME": places.home} | variables | environment.fixed(policy)
     limits = {key: value for layer in policy.layers for key, value in layer.content.limits if value is not None}
     dropped = sorted(caller.environment.keys() - variables.keys())
     return Resolved(
-        policy, places, rules, sealed, network, variables, dropped, Limits.model_construct(**limits), caller.umask
+        policy,
+        places,
+        rules,
+        sealed,
+        network,
+        sockets,
+        variables,
+        dropped,
+        Limits.model_construct(**limits),
+        caller.umask,
     )
 
 
@@ -105,6 +122,31 @@ def _folder(disk: Disk, path: str, role: str) -> str:
     if kind != "folder":
         raise InvalidRequestError(f"cannot use {path} as {role}: it {'is not a folder' if kind else 'does not exist'}")
     return disk.real(path)
+
+
+def _add_sockets(rules: Rules, policy: Policy, places: Places, disk: Disk) -> tuple[str, ...]:
+    """Makes the sockets that the policy names visible. The ssh agent's comes last."""
+    named = [(layer.origin, places.absolute(text)) for layer, text in policy.all(lambda c: c.network.unix_sockets)]
+    if policy.last(lambda content: content.network.ssh_agent):
+        if not os.path.isabs(agent := places.environment.get(_AGENT, "")):
+            raise PolicyError(f"cannot use network.ssh_agent: the caller has no {_AGENT}. Start an ssh-agent first")
+        named.append(("network.ssh_agent", agent))
+        for path in (disk.real(places.absolute(text)) for text in policy.builtin.ssh_agent):
+            if rules.decide(path).basis == "credential" and not rules.at(path):
+                rules.add(Rule(path, Access.READ, "mode", policy.mode, "ssh needs it, with network.ssh_agent"))
+    for origin, name in named:
+        path, links = disk.trace(name)
+        if _steered(links, rules, places):
+            raise RefusedError(
+                f"cannot allow the socket {name} ({origin}): a command could have made its symlink to {path}"
+            )
+        if (kind := disk.kind(path)) != "socket":
+            raise PolicyError(
+                f"cannot allow the socket {name} ({origin}): it {'is no socket' if kind else 'does not exist'}"
+            )
+        if rules.decide(path).access not in (Access.READ, Access.WRITE):
+            rules.add(Rule(path, Access.READ, "mode", origin, "a socket that may be used"))
+    return tuple(disk.real(name) for _, name in named)
 
 
 def _add_toolchains(rules: Rules, policy: Policy, places: Places, host: Host, disk: Disk) -> None:

@@ -14,7 +14,7 @@ from sandboxd.runtime.output import STDERR, STDOUT, Output
 from sandboxd.runtime.runners import Runner
 from sandboxd.runtime.sandbox import Sandbox
 from sandboxd.runtime.streams import Streams, Terminal
-from sandboxd_client import Result
+from sandboxd_client import Denial, Result
 from sandboxd_client._text import printable
 
 TIMED_OUT, CANNOT_RUN, NOT_FOUND, KILLED = 124, 126, 127, 128 + signal.SIGKILL
@@ -58,14 +58,14 @@ class Execution:
         limits = [limit for limit in (self._command.timeout, sandbox.resolved.limits.timeout) if limit]
         timer = asyncio.get_running_loop().call_later(min(limits), self.stop, "timeout") if limits else None
         try:
-            async with sandbox.in_use():
+            async with sandbox.in_use() as observed:
                 kills = sandbox.limiter.memory_kills()
                 code, ending = await self._run(stdin)
                 if code and ending != "timeout" and sandbox.limiter.memory_kills() > kills:
                     ending = "memory"
             if ending == "cancelled" and not self._stop.done():
                 sandbox.raise_if_lost()
-            return self._result(code, ending)
+            return self._result(code, ending, observed)
         finally:
             if timer:
                 timer.cancel()
@@ -122,13 +122,13 @@ class Execution:
         self.output.add(STDOUT if self._command.merge_stderr else STDERR, message.encode())
         return NOT_FOUND if reply.errno == errno.ENOENT and not reply.first else CANNOT_RUN, "not_started"
 
-    def _result(self, code: int, ending: str) -> Result:
+    def _result(self, code: int, ending: str, observed: list[Denial]) -> Result:
         kept = self.output.kept
         stdout, stderr = bytes(kept[STDOUT]), bytes(kept[STDERR])
         # A command that succeeds may well be printing an old error, as grep or cat would.
         one_stream = self._command.merge_stderr or self._command.terminal
         evidence = [stderr, stdout] if code or one_stream else [stderr]
-        found = self._sandbox.take_denials() + denials.infer(evidence, os.fsdecode(self._cwd), self._sandbox.protection)
+        found = observed + denials.infer(evidence, os.fsdecode(self._cwd), self._sandbox.protection)
         found = denials.distinct(found)
         if self.output.streamed:
             return Result(code, ending, b"", b"", False, found)

@@ -94,9 +94,10 @@ def _blame(sign: str, line: str, name: str, protection: Protection, disk: Disk) 
             return _blame_write(sign, line, name, protection, disk)
     except OSError:
         return None
+    if kind == "socket" and (sign == "denied" or not reading.allowed) and os.access(reading.path, os.W_OK):
+        grant = {"network": {"unix_sockets": [reading.path]}} if reading.allowed or reading.grant else None
+        return Denial("socket", reading.path, "the host's unix sockets are closed to the sandbox", grant, False)
     if reading.allowed:
-        if sign == "denied" and kind == "socket" and os.access(reading.path, os.W_OK):
-            return Denial("socket", reading.path, "the host's unix sockets are closed to the sandbox", None, False)
         return None
     writes = bool(_WRITES.search(line))
     if reading.rule.access is Access.TEMP:

@@ -19,7 +19,7 @@ CHUNK_BYTES = 1 << 20
 async def opened(sandbox: Sandbox, path: bytes, flags: int) -> AsyncIterator[io.FileIO]:
     """A regular file. A pipe or a device is refused, since it could keep a reader waiting for ever."""
     path = os.path.join(os.fsencode(sandbox.resolved.places.start), path) if path else b""
-    async with sandbox.in_use():
+    async with sandbox.in_use(reports=False) as observed:
         try:
             runner = await sandbox.runners.take()
             try:
@@ -38,6 +38,9 @@ async def opened(sandbox: Sandbox, path: bytes, flags: int) -> AsyncIterator[io.
             yield io.FileIO(fd, "w" if flags & os.O_WRONLY else "r", closefd=False)
         finally:
             os.close(fd)
+    for denial in observed:
+        if denial.kind == "write" and denial.target == os.path.realpath(os.fsdecode(path)):
+            raise PermissionError(errno.EACCES, f"{denial.rule}. {denial.advice}")
 
 
 async def read(sandbox: Sandbox, path: bytes) -> AsyncGenerator[bytes, None]:
@@ -48,15 +51,9 @@ async def read(sandbox: Sandbox, path: bytes) -> AsyncGenerator[bytes, None]:
 
 
 async def write(sandbox: Sandbox, path: bytes, chunks: AsyncIterable[bytes]) -> None:
-    before = len(sandbox.guard.denials)
     async with opened(sandbox, path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC) as file:
         async for data in chunks:
             sandbox.raise_if_closed()
             rest = memoryview(data)
             while rest:
                 rest = rest[await asyncio.to_thread(file.write, rest) :]
-    written = os.path.realpath(os.path.join(sandbox.resolved.places.start, os.fsdecode(path)))
-    for denial in sandbox.guard.denials[before:]:
-        if denial.target == written:
-            sandbox.guard.denials.remove(denial)
-            raise PermissionError(errno.EACCES, f"{denial.rule}. {denial.advice}")

@@ -30,6 +30,7 @@ class Guard:
         cache_store: str,
         quarantine_folder: str,
         on_change: Callable[[], None],
+        on_denial: Callable[[Denial], None],
     ) -> None:
         self._resolved, self._watcher, self._journal = resolved, watcher, journal
         self._cache_store, self._quarantine, self._on_change = cache_store, quarantine_folder, on_change
@@ -41,7 +42,8 @@ class Guard:
         self._disk = WatchedDisk(watcher, on_change)
         self._disk.changed = True
         self.protection: Protection | None = None
-        self.denials: list[Denial] = []
+        self._on_denial = on_denial
+        self._loop = asyncio.get_running_loop()
 
     def is_stale(self, thorough: bool) -> bool:
         """Whether anything that the protection rests on has changed. Commands' own changes need no thoroughness."""
@@ -98,7 +100,7 @@ class Guard:
         for path, rule in intruders.items():
             self._commands_own.discard(rule.name)
             if denial := quarantine.remove(path, rule, self._quarantine):
-                self.denials.append(denial)
+                self._loop.call_soon_threadsafe(self._on_denial, denial)
         return bool(closed or intruders)
 
     def _settle(self, protection: Protection) -> Plan:

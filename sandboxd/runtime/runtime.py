@@ -99,7 +99,8 @@ class Runtime:
                 result = await execution.run(stdin)
             finally:
                 await sandbox.close()
-            return replace(result, denials=denials.distinct(sandbox.take_denials() + result.denials))
+            last = sandbox.observed.take()
+            return replace(result, denials=denials.distinct(result.denials + last))
 
         return self.own(run_once() if then_close else execution.run(stdin))
 
@@ -133,7 +134,8 @@ class Runtime:
             self._opening -= 1
             self.last_used = time.monotonic()
         self._sandboxes[sandbox.id] = sandbox
-        sandbox.guard.denials += self._recovered.pop(resolved.places.workspace, [])
+        for denial in self._recovered.pop(resolved.places.workspace, []):
+            sandbox.observed.add(denial)
         asyncio.get_running_loop().call_later(
             SPARE_DELAY_SECONDS, self._prepare, resolved.confined, resolved.own_network
         )

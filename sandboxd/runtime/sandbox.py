@@ -19,8 +19,10 @@ from sandboxd.runtime.caches import CacheStores
 from sandboxd.runtime.guard import Guard
 from sandboxd.runtime.journal import Journal
 from sandboxd.runtime.limits import Limiter
+from sandboxd.runtime.observed import Observed
 from sandboxd.runtime.runners import KILL_SECONDS, MAX_IDLE, Runners
 from sandboxd.runtime.watch import Watcher
+from sandboxd.runtime.wiring import Wiring
 from sandboxd_client import Denial, SandboxdError, SandboxLostError, SandboxNotFoundError
 from sandboxd_client._locations import Locations
 
@@ -42,6 +44,7 @@ class Shared:
 class Sandbox:
     cell: Cell
     runners: Runners
+    network: Wiring
 
     def __init__(self, resolved: Resolved, shared: Shared, on_closed: Callable[["Sandbox"], None]) -> None:
         self.id = secrets.token_hex(8)
@@ -54,6 +57,7 @@ class Sandbox:
         """Set as soon as the sandbox starts to close."""
         self.lost: str | None = None
         """Why it closed, unless it was asked to."""
+        self.observed = Observed()
         self._live = 0
         self._guarding = asyncio.Lock()
         self._reaction: asyncio.Task[None] | None = None
@@ -77,7 +81,15 @@ class Sandbox:
             store = child(self._journal.folder, "caches")
             if resolved.confined and resolved.policy.last(lambda content: content.filesystem.caches) != "sandbox":
                 stack.callback(shared.caches.release, store := shared.caches.take(resolved))
-            self.guard = Guard(resolved, shared.watcher, self._journal, store, shared.locations.quarantine, self._react)
+            self.guard = Guard(
+                resolved,
+                shared.watcher,
+                self._journal,
+                store,
+                shared.locations.quarantine,
+                self._react,
+                self.observed.add,
+            )
             stack.callback(self.guard.close)
             plan, _ = await self.guard.look(live=False)
             self.cell = await shared.backend.launch(resolved, plan, self.limiter.rlimit)
@@ -87,6 +99,11 @@ class Sandbox:
             stack.callback(self.runners.close)
             stack.callback(self.limiter.stop)
             await self.limiter.start(self.cell.pid, lambda: self.live, self.lose)
+            self.network = Wiring(resolved.network, self.cell, self.observed.add)
+            stack.push_async_callback(self.network.close)
+            await self.network.open()
+            for name, value in self.network.gateway.environment.items():
+                self.environment.setdefault(name.encode(), value.encode())
             self.cell.channel.on_close = lambda: self.lose("its guest ended, or stopped answering")
             self._clear_up = stack.pop_all()
 
@@ -117,23 +134,22 @@ class Sandbox:
         if self.ending:
             raise SandboxNotFoundError(f"the sandbox {self.id} is closed")
 
-    def take_denials(self) -> list[Denial]:
-        """The observed denials that no result has carried yet."""
-        found, self.guard.denials = self.guard.denials, []
-        return found
-
     @contextlib.asynccontextmanager
-    async def in_use(self) -> AsyncIterator[None]:
-        """Surrounds all that can write inside, so that the guard knows whose a new file may be."""
+    async def in_use(self, reports: bool = True) -> AsyncIterator[list[Denial]]:
+        """Surrounds all that can write inside, so that the guard knows whose a new file may be.
+
+        It gives the denials that are observed meanwhile; the list is whole once the block has been left.
+        """
         self.calls += 1
         try:
             await self._check(thorough=True)
             self.raise_if_closed()
             self._enter()
-            try:
-                yield
-            finally:
-                await self._leave()
+            with self.observed.collecting(reports) as observed:
+                try:
+                    yield observed
+                finally:
+                    await self._leave()
         finally:
             self.calls -= 1
             self.last_used = time.monotonic()
@@ -144,6 +160,7 @@ class Sandbox:
             self._journal.set_live(True)
 
     async def _leave(self) -> None:
+        self.network.catch_up()
         await self._check(thorough=False)
         if self.ending:  # it stays live for the last sweep, whose denials belong to this call
             await asyncio.shield(self.ending)

@@ -8,6 +8,7 @@ from collections.abc import Callable
 
 from inotify_simple import INotify, flags
 
+from sandboxd.backends.bubblewrap import kernel
 from sandboxd.policy.disk import Disk, Stamp, child, parent, stamp
 from sandboxd_client._errors import SetupError
 
@@ -70,13 +71,14 @@ class WatchedDisk(Disk):
         super().__init__()
         self._watcher, self._on_change = watcher, on_change
         self._watches: dict[str, int] = {}
-        self._folders: dict[str, Stamp | None] = {}
+        self._polled: dict[str, Stamp | None] = {}
+        self._unwatched: list[tuple[str, Stamp | None]] | None = None
         self.changed = False
         self.replaced: set[str] = set()
         """The paths that were created, removed or replaced."""
 
     def entering(self, folder: str) -> None:
-        if folder in self._folders:
+        if folder in self._watches or folder in self._polled:
             return
         try:
             self._watches[folder] = self._watcher.add(self, folder)
@@ -87,7 +89,8 @@ class WatchedDisk(Disk):
                 raise SetupError(f"cannot watch {folder}: too many watches. {_FIX.format('watches')}") from None
             if error.errno not in (errno.ENOENT, errno.ENOTDIR):
                 raise
-        self._folders[folder] = stamp(folder)
+        if folder not in self._watches or not kernel.is_local(folder):
+            self._polled[folder] = stamp(folder)
 
     def on_event(self, folder: str, path: str, renamed: bool) -> None:
         if renamed and path in self.nodes:
@@ -102,14 +105,20 @@ class WatchedDisk(Disk):
 
     def poll_contents(self) -> None:
         """inotify says nothing of a write through a hard link in another folder."""
-        if any(stamp(path) != before for path, before in self.contents.items()):
+        if self._unwatched is None:
+            self._unwatched = [
+                (path, before)
+                for path, before in self.contents.items()
+                if path in self._polled or (before and path not in self._watches)
+            ]
+        if any(stamp(path) != before for path, before in self._unwatched):
             self.changed = True
 
     def poll_names(self) -> None:
         """Nor does it tell of changes that another machine makes to a shared folder."""
-        moved = {folder: now for folder, before in self._folders.items() if (now := stamp(folder)) != before}
+        moved = {folder: now for folder, before in self._polled.items() if (now := stamp(folder)) != before}
         if moved:
-            self._folders |= moved
+            self._polled |= moved
             fresh = Disk()
             for path, before in self.nodes.items():
                 if parent(path) in moved and identity(before) != identity(fresh.lstat(path)):

@@ -43,7 +43,7 @@ class Service:
     async def CloseSandbox(self, request: pb.CloseSandboxRequest, _: Context) -> pb.CloseSandboxResponse:
         sandbox = self._runtime.find(request.sandbox_id, to_close=True)
         await asyncio.shield(sandbox.close())
-        return pb.CloseSandboxResponse(denials=map(wire.denial_message, sandbox.take_denials()))
+        return pb.CloseSandboxResponse(denials=map(wire.denial_message, sandbox.observed.take()))
 
     @reports_errors
     async def Run(self, request: pb.RunRequest, _: Context) -> pb.RunResponse:

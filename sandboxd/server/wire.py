@@ -126,4 +126,5 @@ def sandbox_message(sandbox: Sandbox) -> pb.Sandbox:
         mode=resolved.policy.mode,
         dropped_env=map(encodable, resolved.dropped),
         busy=sandbox.live,
+        ports=sandbox.network.gateway.published,
     )

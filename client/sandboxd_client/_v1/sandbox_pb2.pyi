@@ -48,18 +48,27 @@ class PolicyLayer(_message.Message):
     def __init__(self, mode: _Optional[str] = ..., file: _Optional[bytes] = ..., json: _Optional[str] = ...) -> None: ...
 
 class Sandbox(_message.Message):
-    __slots__ = ("id", "workspace", "mode", "dropped_env", "busy")
+    __slots__ = ("id", "workspace", "mode", "dropped_env", "busy", "ports")
+    class PortsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: int
+        value: int
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[int] = ...) -> None: ...
     ID_FIELD_NUMBER: _ClassVar[int]
     WORKSPACE_FIELD_NUMBER: _ClassVar[int]
     MODE_FIELD_NUMBER: _ClassVar[int]
     DROPPED_ENV_FIELD_NUMBER: _ClassVar[int]
     BUSY_FIELD_NUMBER: _ClassVar[int]
+    PORTS_FIELD_NUMBER: _ClassVar[int]
     id: str
     workspace: bytes
     mode: str
     dropped_env: _containers.RepeatedScalarFieldContainer[str]
     busy: bool
-    def __init__(self, id: _Optional[str] = ..., workspace: _Optional[bytes] = ..., mode: _Optional[str] = ..., dropped_env: _Optional[_Iterable[str]] = ..., busy: bool = ...) -> None: ...
+    ports: _containers.ScalarMap[int, int]
+    def __init__(self, id: _Optional[str] = ..., workspace: _Optional[bytes] = ..., mode: _Optional[str] = ..., dropped_env: _Optional[_Iterable[str]] = ..., busy: bool = ..., ports: _Optional[_Mapping[int, int]] = ...) -> None: ...
 
 class Command(_message.Message):
     __slots__ = ("argv", "script", "cwd", "env", "timeout_seconds", "merge_stderr")

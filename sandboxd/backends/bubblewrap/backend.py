@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import os
 import resource
+import socket
 from typing import Any
 
 from sandboxd.backends.bubblewrap import bwrap, seccomp
@@ -21,7 +22,9 @@ ANSWER_SECONDS = 10
 class Cell:
     """One launched guest."""
 
-    def __init__(self, guest: bwrap.Guest, mounter: Mounter) -> None:
+    def __init__(self, guest: bwrap.Guest, mounter: Mounter, sockets: list[socket.socket]) -> None:
+        self.sockets = sockets
+        """What `netns.prepare` made, if the sandbox has a network of its own."""
         self._guest, self._mounter = guest, mounter
         self._job: Job | None = mounter.job(guest.mount_namespace)  # forked ahead of time, like the guest
         self._turn = asyncio.Lock()
@@ -38,6 +41,14 @@ class Cell:
             self.channel.close()
             raise ChannelClosedError from None
 
+    async def new_socket(self, family: int) -> socket.socket:
+        """A TCP socket in the sandbox's network."""
+        try:
+            (fd,) = (await self.ask("socket", int(family))).checked(fds=1).fds
+        except ChannelClosedError:
+            raise ConnectionAbortedError("the sandbox has closed") from None
+        return socket.socket(fileno=fd)
+
     async def mount(self, plan: Plan, replaced: set[str]) -> None:
         """Brings the mounts up to date. `replaced` holds the paths that have changed on the host."""
         if plan != self._plan or not plan.paths.isdisjoint(replaced):
@@ -48,6 +59,8 @@ class Cell:
     async def kill(self) -> None:
         if self._job:
             self._job.close()
+        for made in self.sockets:
+            made.close()
         await self._guest.kill()
 
 
@@ -70,7 +83,7 @@ class Bubblewrap:
             limits = {resource.RLIMIT_NOFILE: self._open_files}
             limits |= {resource.RLIMIT_NPROC: max_processes} if max_processes else {}
             abi = self.abi if resolved.confined else 0
-            (await cell.ask("confine", abi, plan.writable(), [], resolved.umask, limits)).checked()
+            (await cell.ask("confine", abi, plan.writable(), resolved.sockets, resolved.umask, limits)).checked()
         except BaseException as error:
             await cell.kill()
             if isinstance(error, OSError | ChannelClosedError):
@@ -97,6 +110,16 @@ class Bubblewrap:
                 f"host's named pipes, and this kernel has {self.abi or 'none'}. Use Linux 5.19 or later, with landlock "
                 "in the lsm= boot option"
             )
+        if resolved.confined and resolved.sockets and self.abi < landlock.ABI_UNIX_SOCKETS:
+            raise SetupError(
+                f"cannot allow the socket {resolved.sockets[0]} and no other: that needs Landlock ABI "
+                f"{landlock.ABI_UNIX_SOCKETS} (Linux 7.1), and this kernel has {self.abi}"
+            )
+        if resolved.network.deny and not resolved.own_network:
+            raise PolicyError(
+                "cannot enforce network.deny on an open network, which is the host's own. "
+                'Use network.mode = "allowlist" with allow = ["*"]'
+            )
         if resolved.limits.tmp and not resolved.confined:
             raise PolicyError("cannot enforce limits.tmp: full-access uses the host's own /tmp. Remove that limit")
         if resolved.rules.decide("/").access is not (Access.READ if resolved.confined else Access.WRITE):
@@ -119,7 +142,11 @@ class Bubblewrap:
         try:
             self._mounter.start()
             await guest.started()
-            return Cell(guest, self._mounter)
+            sockets = []
+            if shape.own_network:
+                with open(f"/proc/{guest.pid}/ns/net") as namespace:
+                    sockets = await self._mounter.job(namespace.fileno()).prepare_network()
+            return Cell(guest, self._mounter, sockets)
         except BaseException:
             await guest.kill()
             raise

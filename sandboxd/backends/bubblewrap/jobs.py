@@ -24,21 +24,31 @@ class Job:
 
     async def mount(self, steps: Sequence[Step]) -> list[str]:
         """Applies the steps, and returns notes on caches that had to start empty."""
+        return (await self._do("mount", [(type(step).__name__, tuple(step)) for step in steps]))[0]
+
+    async def prepare_network(self) -> list[socket.socket]:
+        """Returns what `netns.prepare` does."""
+        return (await self._do("network", []))[1]
+
+    async def _do(self, job: str, steps: list[tuple[str, tuple[object, ...]]]) -> tuple[list[str], list[socket.socket]]:
         loop, answer = asyncio.get_running_loop(), b""
-        request = protocol.encode(("mount", [(type(step).__name__, tuple(step)) for step in steps]))
         try:
             async with asyncio.timeout(JOB_SECONDS):
-                await loop.sock_sendall(self._connection, request)
+                await loop.sock_sendall(self._connection, protocol.encode((job, steps)))
+                await process.readable(self._connection.fileno())
+                sockets = [socket.socket(fileno=fd) for fd in socket.recv_fds(self._connection, 1, 8)[1]]
                 while part := await loop.sock_recv(self._connection, 1 << 16):
                     answer += part
-            failure, notes = marshal.loads(answer[protocol.LENGTH.size :])
+            failure, notes = marshal.loads(answer)
         except (OSError, EOFError):
             failure = "the mounter did not answer"
         finally:
             self.close()
         if failure:
-            raise SetupError(f"cannot mount the sandbox's files: {failure}")
-        return list(notes)
+            raise SetupError(f"cannot set up the sandbox: {failure}")
+        for made in sockets:
+            made.setblocking(False)
+        return notes, sockets
 
     def close(self) -> None:
         self._connection.close()

@@ -1,5 +1,7 @@
 """Linux's descriptor-based mount calls, from 5.12 on. Unlike mount(2), none of them follows a symlink."""
 
+import contextlib
+import ctypes
 import errno
 import os
 import struct
@@ -14,6 +16,8 @@ _MOVE_BY_DESCRIPTORS = 0x4 | 0x40
 _SET_FLAG, _SET_STRING, _CREATE = 0, 1, 6
 _MS_PRIVATE = 1 << 18
 _DETACH_NOFOLLOW = 2 | 8
+# ext4, XFS, Btrfs, tmpfs, overlayfs, ZFS and F2FS, by the type that statfs(2) gives
+_LOCAL_TYPES = (0xEF53, 0x58465342, 0x9123683E, 0x01021994, 0x794C7630, 0x2FC12FC1, 0xF2F52010)
 
 RDONLY, NOSUID, NODEV = 1, 2, 4
 NEW_MOUNTS, NEW_USERS, NEW_NETWORK = 0x20000, 0x10000000, 0x40000000
@@ -33,6 +37,14 @@ def is_mount(folder: int, name: str) -> bool:
             raise
         return True
     return False
+
+
+def is_local(path: str) -> bool:
+    """Whether each change on this file system passes through this kernel, so that inotify tells of it."""
+    found = ctypes.create_string_buffer(256)
+    with contextlib.suppress(OSError):
+        call("statfs", os.fsencode(path), found)
+    return struct.unpack_from("=I", found)[0] in _LOCAL_TYPES
 
 
 def clone(fd: int, recursive: bool = True) -> int:

@@ -7,12 +7,12 @@ job it forks; the child joins the namespace's owner, which gives it every capabi
 import contextlib
 import errno
 import fcntl
+import marshal
 import os
 import signal
 import socket
-from typing import Any
 
-from sandboxd.backends.bubblewrap import kernel, mounts
+from sandboxd.backends.bubblewrap import kernel, mounts, netns
 from sandboxd.guest import protocol
 
 _NS_GET_USERNS = 0xB701
@@ -39,21 +39,27 @@ def main(fd: int) -> None:
 
 
 def _do_job(connection: socket.socket, namespace: int) -> None:
-    """Answers with what failed, or with None and the job's notes."""
-    (_, steps), _ = protocol.receive(connection)
-    doing: object = "joining the sandbox's namespaces"
-    answer: tuple[str | None, Any]
+    """Answers with what failed, or with None and the job's notes and sockets."""
+    (job, steps), _ = protocol.receive(connection)
+    doing = "joining the sandbox's namespaces"
+    failure, notes, sockets = None, [], []
     try:
         kernel.enter(fcntl.ioctl(namespace, _NS_GET_USERNS), kernel.NEW_USERS)
-        site = mounts.Site(namespace)
-        for name, fields in steps:
-            step = mounts.STEPS[name](*fields)
-            doing = f"{name} {getattr(step, 'path', '')}".strip()
-            _apply(step, site)
-        answer = None, site.notes
+        if job == "network":
+            kernel.enter(namespace, kernel.NEW_NETWORK)
+            doing = "preparing its network"
+            sockets = netns.prepare()
+        else:
+            site = mounts.Site(namespace)
+            for name, fields in steps:
+                step = mounts.STEPS[name](*fields)
+                doing = f"mounting {getattr(step, 'path', 'its own folders')} ({name})"
+                _apply(step, site)
+            notes = site.notes
     except OSError as error:
-        answer = f"{doing}: {error.strerror}", None
-    connection.sendall(protocol.encode(answer))
+        failure = f"{doing}: {error.strerror}"
+    socket.send_fds(connection, [b"."], [made.fileno() for made in sockets])
+    connection.sendall(marshal.dumps((failure, notes)))
     connection.shutdown(socket.SHUT_WR)
 
 

@@ -169,6 +169,19 @@ class Mask(NamedTuple):
             site.mount(site.blank(self.path), self.path, RDONLY)
 
 
+class Text(NamedTuple):
+    """Covers a file, or a symlink to one, with a text of ours."""
+
+    path: str
+    text: str
+
+    def apply(self, site: Site) -> None:
+        if os.fstat(site.locate(self.path)).st_dev != os.lstat(VAULT).st_dev:
+            name = f"text-{os.path.basename(self.path)}"
+            os.write(site.own(os.open(name, os.O_WRONLY | os.O_CREAT, 0o644, dir_fd=site.vault())), self.text.encode())
+            site.mount(kernel.clone(site.locate(f"{VAULT}/{name}")), self.path, RDONLY)
+
+
 class Cache(NamedTuple):
     """An overlay on the host's folder, whose writes go to `store`."""
 
@@ -245,7 +258,7 @@ class Pin(NamedTuple):
             site.mount(site.blank(pinned), pinned, RDONLY)
 
 
-Step = Root | Temp | Screen | Bind | Mask | Cache | Pin
+Step = Root | Temp | Screen | Bind | Mask | Text | Cache | Pin
 STEPS: dict[str, type[Step]] = {step.__name__: step for step in Step.__args__}
 
 

@@ -2,9 +2,10 @@
 
 import hashlib
 import os
+import socket
 from dataclasses import dataclass, field
 
-from sandboxd.backends.bubblewrap.mounts import Bind, Cache, Mask, Pin, Points, Root, Screen, Step, Temp
+from sandboxd.backends.bubblewrap.mounts import Bind, Cache, Mask, Pin, Points, Root, Screen, Step, Temp, Text
 from sandboxd.policy.disk import ancestors, child, parent, within
 from sandboxd.policy.protect import Protection, exposed
 from sandboxd.policy.resolve import Resolved
@@ -41,7 +42,8 @@ class Plan:
         for path in sorted(wanted.keys() - {"/"}, key=lambda path: path.split("/")):
             self._add(path, wanted[path], path in screened)
         links = {node for name in protection.names for node in exposed(name, self._rules, self._disk)}
-        mounted = self._surfaces.keys() | self._masks
+        self._texts = {path: text for path, text in _name_files(resolved).items() if self._shows_file(path)}
+        mounted = self._surfaces.keys() | self._masks | self._texts.keys()
         movable = links | {folder for path in mounted | links for folder in ancestors(path)}
         self._pins = sorted(
             path for path in movable - mounted if self._outer(path).access in (Access.WRITE, Access.TEMP)
@@ -67,7 +69,7 @@ class Plan:
                 steps.append(Mask(path))
             elif (surface := self._surfaces[path]).access is not Access.TEMP:
                 steps.append(self._step(surface, previous._surfaces.get(path) if previous else None))
-        return steps + [Pin(path) for path in self._pins]
+        return steps + [Text(*text) for text in self._texts.items()] + [Pin(path) for path in self._pins]
 
     def writable(self) -> list[str]:
         """Where Landlock must allow writes."""
@@ -115,6 +117,9 @@ class Plan:
                     screened[folder] = names
         return screened
 
+    def _shows_file(self, path: str) -> bool:
+        return self._disk.kind(path) in ("file", "link") and self._rules.decide(path).access is not Access.HIDE
+
     def _outer(self, path: str) -> _Surface:
         return next(self._surfaces[folder] for folder in ancestors(path) if folder in self._surfaces)
 
@@ -151,6 +156,16 @@ class Plan:
                 if folder != "/":
                     outer.points.setdefault(folder[1:], ("folder", "", None))
             outer.points[relative] = point
+
+
+def _name_files(resolved: Resolved) -> dict[str, str]:
+    """With a network of its own, a sandbox sends every lookup to the daemon's resolver."""
+    if not resolved.own_network:
+        return {}
+    return {
+        "/etc/resolv.conf": "nameserver 127.0.0.1\nsearch .\n",
+        "/etc/hosts": f"127.0.0.1 localhost {socket.gethostname()}\n::1 localhost ip6-localhost ip6-loopback\n",
+    }
 
 
 def _points(surface: _Surface) -> Points:

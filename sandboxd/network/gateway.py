@@ -1,0 +1,210 @@
+"""One sandbox's network: the daemon's listeners inside it, and its published ports outside.
+
+The sandbox has only loopback. Each allowed name gets an address of its own there when it is first looked up, with a
+listener on each allowed port, so programs need no settings and a connection's address tells which name it is for.
+"""
+
+import asyncio
+import contextlib
+import errno
+import functools
+import ipaddress
+import logging
+import socket
+from collections.abc import Awaitable, Callable, Coroutine
+from typing import Any
+
+from sandboxd.network import proxy, resolver
+from sandboxd.network.outbound import DeniedError, Outbound, dial, family_of, host_socket
+from sandboxd.network.relay import relay, reset
+from sandboxd.network.upstream import Upstream
+from sandboxd.policy import hosts
+from sandboxd.policy.hosts import Address, Host
+from sandboxd.policy.network import NetworkRules, Verdict
+from sandboxd_client import Denial, SetupError
+
+MAX_CONNECTIONS = 512  # at once
+MAX_NAMES = 512  # looked up in a sandbox's life; each holds a descriptor for each of its ports
+FIRST_ADDRESS = ipaddress.IPv4Address("127.100.0.1")
+LOOPBACK: list[Address] = [ipaddress.IPv4Address("127.0.0.1"), ipaddress.IPv6Address("::1")]
+_IP_FREEBIND = 15  # without it, Linux binds no IPv6 address that is local only by a route
+
+Handler = Callable[[socket.socket], Coroutine[Any, Any, None]]
+_log = logging.getLogger(__name__)
+
+
+class Gateway:
+    def __init__(
+        self,
+        rules: NetworkRules,
+        inside: Callable[[int], Awaitable[socket.socket]],
+        on_denial: Callable[[Denial], None],
+    ) -> None:
+        """`inside` makes a TCP socket of a family in the sandbox's network."""
+        self._rules, self._inside, self._on_denial = rules, inside, on_denial
+        self._outbound = Outbound(rules, Upstream.from_environment() if rules.mode == "allowlist" else None)
+        self._loop = asyncio.get_running_loop()
+        self._addresses: dict[str, Address] = {}
+        self._naming = asyncio.Lock()
+        self._listeners: list[socket.socket] = []
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._closed = False
+        self.published: dict[int, int] = {}
+        """Each port inside, with the host's port for it."""
+        self.environment: dict[str, str] = {}
+
+    async def open(self, dns: tuple[socket.socket, socket.socket] | None) -> None:
+        """`dns` are the resolver's UDP and TCP sockets. An open network has none, and needs no listeners."""
+        for outer, inner in self._rules.publish:
+            self.published[inner] = outer if outer == inner and not dns else self._publish(outer, inner)
+        if not dns:
+            return
+        self._spawn(resolver.serve_datagrams(dns[0], self._lookup))
+        self._accept_on(dns[1].dup(), functools.partial(resolver.serve_stream, lookup=self._lookup))
+        for port in self._rules.host_ports:
+            await self._listen(LOOPBACK[0], port, handler := functools.partial(self._forward, port, host_socket))
+            with contextlib.suppress(OSError):  # no IPv6 here
+                await self._listen(LOOPBACK[1], port, handler)
+        if ranges := [pattern.hosts for pattern in self._rules.allow if not isinstance(pattern.hosts, str)]:
+            for single in {addresses[0] for addresses in ranges if addresses.num_addresses == 1}:
+                await self._stand_in(single, single)
+            serve = functools.partial(proxy.serve, outbound=self._outbound, on_denial=self._deny)
+            self._use_proxy(await self._listen(LOOPBACK[0], 0, serve))
+
+    async def close(self) -> None:
+        self._closed = True
+        for listener in self._listeners:
+            self._loop.remove_reader(listener.fileno())
+            listener.close()
+        await asyncio.sleep(0)  # a task that has not begun would not close its socket
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+
+    def on_reset(self, address: Address, port: int) -> None:
+        """Nothing inside listened where a command connected. Reports that, if the policy is the reason."""
+        name = next((name for name, its_address in self._addresses.items() if its_address == address), None)
+        if name or not address.is_loopback:
+            verdict = self._rules.decide(name or address, port)
+            if verdict.allowed:
+                reason = "a server inside had its port" if name else "a range is reached only through $HTTP_PROXY"
+                verdict = Verdict(False, reason, None if name else {"network": {"allow": [hosts.spell(address, port)]}})
+            self._deny(hosts.spell(name or address, port), verdict)
+        elif address in LOOPBACK and port not in self.published and _host_listens(port):
+            self._deny(f"localhost:{port}", self._rules.decide_host_port(port))
+
+    async def _lookup(self, text: str) -> str | None:
+        try:
+            name = hosts.parse_host(text)
+        except ValueError:
+            self._deny(text, Verdict(False, "it is no valid host name"))
+            return None
+        if not isinstance(name, str) or name.endswith(".arpa"):  # a reverse lookup, which no one misses
+            return None
+        if name.endswith(".localhost"):
+            return str(LOOPBACK[0])
+        if not (verdict := self._rules.decide(name, None)).allowed:
+            self._deny(name, verdict)
+            return None
+        async with self._naming:
+            if name not in self._addresses:
+                if len(self._addresses) >= MAX_NAMES:
+                    self._deny(name, Verdict(False, f"a sandbox may look up at most {MAX_NAMES} names"))
+                    return None
+                self._addresses[name] = FIRST_ADDRESS + len(self._addresses)
+                await self._stand_in(name, self._addresses[name])
+        return str(self._addresses[name])
+
+    async def _stand_in(self, host: Host, address: Address) -> None:
+        for port in self._rules.ports(host):
+            with contextlib.suppress(OSError):  # a server inside has this port on all addresses, and keeps it
+                await self._listen(address, port, functools.partial(self._outbound.carry, host=host, port=port))
+
+    def _use_proxy(self, port: int) -> None:
+        names = [p.hosts.removeprefix("*") for p in self._rules.allow if isinstance(p.hosts, str) and p.hosts != "*"]
+        direct = ",".join(dict.fromkeys(["localhost", "127.0.0.1", "::1", "0.0.0.0", socket.gethostname(), *names]))
+        url = f"http://127.0.0.1:{port}"
+        for name, value in {"http_proxy": url, "https_proxy": url, "no_proxy": direct}.items():
+            self.environment |= {name: value, name.upper(): value}
+
+    def _publish(self, outer: int, inner: int) -> int:
+        try:
+            listener = socket.create_server(("127.0.0.1", outer), backlog=MAX_CONNECTIONS)
+        except OSError as error:
+            reason = "it is in use" if error.errno == errno.EADDRINUSE else "it needs privileges"
+            raise SetupError(
+                f'cannot publish on the host\'s port {outer}: {reason}. "0:{inner}" picks a free one'
+            ) from None
+        self._accept_on(listener, functools.partial(self._forward, inner, self._inside))
+        return int(listener.getsockname()[1])
+
+    async def _forward(self, port: int, make: Callable[[int], Awaitable[socket.socket]], near: socket.socket) -> None:
+        with await dial(LOOPBACK, port, make) as far:
+            await relay(near, far)
+
+    async def _listen(self, address: Address, port: int, handler: Handler) -> int:
+        listener = await self._inside(family_of(address))
+        try:
+            listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            if address.version == 6 and not address.is_loopback:
+                listener.setsockopt(socket.IPPROTO_IP, _IP_FREEBIND, 1)
+            listener.bind((str(address), port))
+            listener.listen(MAX_CONNECTIONS)
+            if self._closed:
+                raise ConnectionAbortedError
+        except OSError:
+            listener.close()
+            raise
+        self._accept_on(listener, handler)
+        return int(listener.getsockname()[1])
+
+    def _accept_on(self, listener: socket.socket, handler: Handler) -> None:
+        listener.setblocking(False)
+        self._listeners.append(listener)
+        self._loop.add_reader(listener.fileno(), self._accept, listener, handler)
+
+    def _accept(self, listener: socket.socket, handler: Handler) -> None:
+        try:
+            near = listener.accept()[0]
+        except OSError:
+            return
+        if len(self._tasks) <= MAX_CONNECTIONS:
+            near.setblocking(False)
+            self._spawn(self._handle(near, handler))
+            return
+        self._deny("any host", Verdict(False, f"a sandbox may have at most {MAX_CONNECTIONS} connections at once"))
+        reset(near)
+        near.close()
+
+    async def _handle(self, near: socket.socket, handler: Handler) -> None:
+        with near:
+            try:
+                await handler(near)
+            except DeniedError as denied:
+                self._deny(denied.target, denied.verdict)
+                reset(near)
+            except (OSError, asyncio.CancelledError):
+                reset(near)
+            except Exception:
+                _log.exception("a connection failed")
+                reset(near)
+
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
+        self._tasks.add(task := asyncio.create_task(work))
+        task.add_done_callback(self._tasks.discard)
+
+    def _deny(self, target: str, verdict: Verdict) -> None:
+        self._on_denial(Denial("network", target, verdict.rule, verdict.grant, True))
+
+
+def _host_listens(port: int) -> bool:
+    """Finds out without connecting: with SO_REUSEADDR, only a listener keeps a port from being bound."""
+    for address in LOOPBACK:
+        try:
+            with socket.socket(family_of(address)) as probe:
+                probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+                probe.bind((str(address), port))
+        except OSError as error:
+            if error.errno == errno.EADDRINUSE:
+                return True
+    return False

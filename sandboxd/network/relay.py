@@ -1,0 +1,45 @@
+"""Copies bytes between two sockets, one chunk at a time, so that a slow reader slows the writer."""
+
+import asyncio
+import contextlib
+import socket
+import struct
+from collections.abc import Awaitable
+
+CHUNK_BYTES = 1 << 18
+
+
+async def relay(near: socket.socket, far: socket.socket, opening: Awaitable[bytes] | None = None) -> None:
+    """Until both directions have ended. Nothing goes from near to far before `opening`, which is sent first."""
+    for end in (near, far):
+        end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    pumps = [asyncio.create_task(_pump(near, far, opening)), asyncio.create_task(_pump(far, near))]
+    try:
+        await asyncio.gather(*pumps)
+    except BaseException:
+        reset(far)
+        raise
+    finally:
+        for pump in pumps:
+            pump.cancel()
+        await asyncio.gather(*pumps, return_exceptions=True)  # they must leave the loop before the sockets close
+
+
+def reset(connection: socket.socket) -> None:
+    """Makes closing it an error for the peer, so that a cut stream is not taken for a whole one."""
+    with contextlib.suppress(OSError):
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+
+
+async def _pump(source: socket.socket, sink: socket.socket, opening: Awaitable[bytes] | None = None) -> None:
+    loop = asyncio.get_running_loop()
+    data = await opening if opening else b""
+    while data := data or await loop.sock_recv(source, CHUNK_BYTES):
+        try:
+            await loop.sock_sendall(sink, data)
+        except ConnectionError:  # what the sink sent before it stopped reading still goes the other way
+            return
+        data = b""
+        await asyncio.sleep(0)  # neither call yields while its socket is ready
+    with contextlib.suppress(OSError):
+        sink.shutdown(socket.SHUT_WR)

@@ -1,0 +1,64 @@
+"""The sandbox's DNS server. It answers every query itself, and forwards none."""
+
+import asyncio
+import contextlib
+import socket
+from collections.abc import Awaitable, Callable
+
+import dns.exception
+import dns.message
+import dns.opcode
+import dns.rcode
+import dns.rdatatype
+import dns.rrset
+
+MAX_QUERY_BYTES = 1232
+TTL_SECONDS = 300  # a name keeps its address for the sandbox's life
+IDLE_SECONDS = 10
+
+Lookup = Callable[[str], Awaitable[str | None]]
+"""A name's IPv4 address inside the sandbox, or None if it is refused."""
+
+
+async def serve_datagrams(server: socket.socket, lookup: Lookup) -> None:
+    loop = asyncio.get_running_loop()
+    while True:
+        with contextlib.suppress(OSError):
+            query, client = await loop.sock_recvfrom(server, MAX_QUERY_BYTES)
+            if response := await answer(query, lookup):
+                server.sendto(response, client)
+        await asyncio.sleep(0)
+
+
+async def serve_stream(connection: socket.socket, lookup: Lookup) -> None:
+    loop, data = asyncio.get_running_loop(), b""
+    while (size := int.from_bytes(data[:2])) <= MAX_QUERY_BYTES:
+        async with asyncio.timeout(IDLE_SECONDS):
+            if len(data) < 2 + size:
+                if not (more := await loop.sock_recv(connection, MAX_QUERY_BYTES)):
+                    return
+                data += more
+                continue
+            if not (response := await answer(data[2 : 2 + size], lookup)):
+                return
+            await loop.sock_sendall(connection, len(response).to_bytes(2) + response)
+        data = data[2 + size :]
+        await asyncio.sleep(0)
+
+
+async def answer(wire: bytes, lookup: Lookup) -> bytes | None:
+    """None for what is no query."""
+    try:
+        query = dns.message.from_wire(wire, question_only=True)
+        response = dns.message.make_response(query, recursion_available=True)
+    except dns.exception.DNSException:
+        return None
+    if query.opcode() != dns.opcode.QUERY or len(query.question) != 1:
+        return None
+    question = query.question[0]
+    # Odd bytes, and dots within a label, come out escaped, and so match no rule.
+    if not (address := await lookup(question.name.to_text(omit_final_dot=True))):
+        response.set_rcode(dns.rcode.NXDOMAIN)
+    elif question.rdtype == dns.rdatatype.A:
+        response.answer.append(dns.rrset.from_text(question.name, TTL_SECONDS, "IN", "A", address))
+    return response.to_wire()

@@ -1,0 +1,48 @@
+"""Reads the server name from a TLS ClientHello. OpenSSL does the parsing, and nothing is decrypted."""
+
+import asyncio
+import contextlib
+import functools
+import socket
+import ssl
+
+MAX_HELLO_BYTES = 1 << 16
+
+
+class UnreadableHelloError(Exception):
+    pass
+
+
+async def read_server_name(connection: socket.socket, data: bytes) -> tuple[bytes, str | None]:
+    """Returns all that was read, `data` first, and the name. A protocol other than TLS has none, as ssh on 443."""
+    loop = asyncio.get_running_loop()
+    data = data or await loop.sock_recv(connection, MAX_HELLO_BYTES)
+    if not data or not (0x14 <= data[0] <= 0x18 or data[0] & 0x80):  # no TLS record, nor SSL 2's
+        return data, None
+    incoming = ssl.MemoryBIO()
+    handshake = _context().wrap_bio(incoming, ssl.MemoryBIO(), server_side=True)
+    more = data
+    while more and len(data) <= MAX_HELLO_BYTES:
+        incoming.write(more)
+        try:
+            with contextlib.suppress(ssl.SSLWantReadError):
+                handshake.do_handshake()
+        except ssl.SSLError:
+            if "name" in vars(handshake):
+                return data, vars(handshake)["name"]
+            break
+        data += (more := await loop.sock_recv(connection, MAX_HELLO_BYTES))
+    raise UnreadableHelloError
+
+
+@functools.cache
+def _context() -> ssl.SSLContext:
+    def note(handshake: ssl.SSLObject | ssl.SSLSocket, name: str | None, _: object) -> int:
+        vars(handshake)["name"] = name
+        return ssl.ALERT_DESCRIPTION_HANDSHAKE_FAILURE  # that is all we came for
+
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.minimum_version = ssl.TLSVersion.MINIMUM_SUPPORTED  # which versions to accept is the real server's affair
+    context.set_ciphers("ALL:@SECLEVEL=0")
+    context.sni_callback = note
+    return context

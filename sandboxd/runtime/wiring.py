@@ -1,0 +1,44 @@
+"""Connects a launched sandbox to its gateway."""
+
+import asyncio
+import contextlib
+import socket
+from collections.abc import Callable
+
+from sandboxd.backends.bubblewrap import netns
+from sandboxd.backends.bubblewrap.backend import Cell
+from sandboxd.network.gateway import Gateway
+from sandboxd.policy import hosts
+from sandboxd.policy.network import NetworkRules
+from sandboxd_client import Denial
+
+_RESETS_AT_ONCE = 256  # about as many as the socket's buffer holds
+
+
+class Wiring:
+    def __init__(self, rules: NetworkRules, cell: Cell, on_denial: Callable[[Denial], None]) -> None:
+        self.gateway = Gateway(rules, cell.new_socket, on_denial)
+        self._dns = (cell.sockets[0], cell.sockets[1]) if cell.sockets else None
+        self._watchers: list[socket.socket] = cell.sockets[2:]
+
+    async def open(self) -> None:
+        await self.gateway.open(self._dns)
+        for watcher in self._watchers:
+            asyncio.get_running_loop().add_reader(watcher.fileno(), self.catch_up)
+
+    def catch_up(self) -> None:
+        """Also called when a command ends, so that its result has every connection that it was refused."""
+        resets = set()
+        for watcher in self._watchers:
+            with contextlib.suppress(OSError):
+                for _ in range(_RESETS_AT_ONCE):
+                    resets.add(netns.read_reset(watcher))
+        for text, port in sorted(resets):
+            if not isinstance(address := hosts.parse_host(text), str):
+                self.gateway.on_reset(address, port)
+
+    async def close(self) -> None:
+        self.catch_up()
+        while self._watchers:
+            asyncio.get_running_loop().remove_reader(self._watchers.pop().fileno())
+        await self.gateway.close()
