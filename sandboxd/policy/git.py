@@ -9,11 +9,12 @@ from typing import NamedTuple
 from dulwich.config import ConfigFile
 
 from sandboxd.policy.disk import Disk, ancestors, child, parent, within
-from sandboxd.policy.gitindex import gitlinks
+from sandboxd.policy.gitindex import OddIndexError, gitlinks
 from sandboxd_client._errors import SetupError
 
 MAX_CONFIG_BYTES = 4 << 20
 MAX_NAMES = 20_000  # about 2,000 submodules
+MAX_PATH_BYTES = 4000  # git, with relative paths, can go deeper than an absolute path can follow
 _POINTER = "it points git at a config"
 GITLINK = "git runs the config of a repository that is in the index"
 
@@ -74,11 +75,13 @@ class Survey:
 
     def add_nearest(self, start: str) -> None:
         """Adds the repository that git would find from a folder."""
-        tree = next((f for f in (start, *ancestors(start)) if self._disk.kind(child(f, ".git"))), None)
-        if tree and self._admit(child(tree, ".git")):
-            self._add_tree(tree)
-            if within(tree, self._workspace) and tree != start:
-                self.protected.setdefault(child(start, ".git"), _POINTER)
+        way = [start, *ancestors(start)]
+        for at, tree in enumerate(way):
+            if self._disk.kind(child(tree, ".git")) and self._admit(child(tree, ".git")):
+                self._add_tree(tree)
+                for nearer in way[:at] if within(tree, self._workspace) else ():
+                    self.protected.setdefault(child(nearer, ".git"), _POINTER)
+                return
 
     def add_nested(self, tree: str) -> None:
         """Adds a repository that is, or was, a gitlink."""
@@ -119,12 +122,15 @@ class Survey:
         configs = child(common, "config"), child(folder, "config.worktree")
         for hooks in self._shared_hooks + [hooks for file in configs for hooks in self._add_config(file, set())]:
             self.protected[os.path.join(tree or folder, hooks)] = self._names["hooks"]
-        if not tree or not (within(tree, self._workspace) or within(self._workspace, tree)):
+        if not tree:
             return
+        # Another worktree's index is read too: a command can write it, and make it lead back here.
         for path in gitlinks(self._disk, folder, 32 if _config(self._disk, configs[0]).sha256 else 20):
             nested = os.path.normpath(child(tree, path))
             if len(self.protected) > MAX_NAMES:
-                raise SetupError(f"cannot protect {tree}: its repositories hold more than {MAX_NAMES:,} names to guard")
+                raise OddIndexError(folder, f"its repositories hold more than {MAX_NAMES:,} names to guard")
+            if path.startswith("/") or ".." in path.split("/") or len(os.fsencode(child(tree, path))) > MAX_PATH_BYTES:
+                raise OddIndexError(folder, "a gitlink's path is too long, or leaves its worktree")
             if nested != tree and within(nested, self._workspace):
                 self.add_nested(nested)
 

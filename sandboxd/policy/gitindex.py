@@ -5,6 +5,8 @@ give up. dulwich is not used: it does not follow a split index, in which a gitli
 """
 
 import contextlib
+import errno
+import mmap
 import os
 import struct
 import time
@@ -17,8 +19,22 @@ _SETTLED_NS = 50_000_000  # a younger file could change again within its timesta
 _known: dict[str, tuple[list[tuple[str, Stamp | None]], list[str]]] = {}
 
 
+class OddIndexError(OSError):
+    """Git might find gitlinks in this index that we cannot find or guard."""
+
+    def __init__(self, git_folder: str, reason: str) -> None:
+        super().__init__(errno.EINVAL, reason, child(git_folder, "index"))
+
+
 def gitlinks(disk: Disk, git_folder: str, hash_size: int) -> list[str]:
     """Their paths, relative to the worktree."""
+    try:
+        return _gitlinks(disk, git_folder, hash_size)
+    except OSError as error:
+        raise OddIndexError(git_folder, error.strerror or str(error)) from None
+
+
+def _gitlinks(disk: Disk, git_folder: str, hash_size: int) -> list[str]:
     stamps, paths = _known.get(git_folder, ([], []))
     if stamps and all(disk.depend_on(file) == stamp for file, stamp in stamps):
         return paths
@@ -52,15 +68,18 @@ class _Index:
     def __init__(self, data: bytes, hash_size: int) -> None:
         self._data, self._hash_size = data, hash_size
         self._end = len(data)
+        self._whole: dict[int, int] = {}
+        """By its number, the offset of each entry that takes nothing from the one before."""
 
     def entries(self) -> list[tuple[bytes, bool]]:
         """Each entry's path, and whether it is a gitlink."""
-        data, flags_at = self._data, 40 + self._hash_size
+        # Git maps the file, so past its end it reads the zeros that fill the page.
+        data, flags_at = self._data + bytes(-len(self._data) % mmap.PAGESIZE), 40 + self._hash_size
         found: list[tuple[bytes, bool]] = []
         with contextlib.suppress(IndexError, ValueError, struct.error):
             version, count = struct.unpack_from(">4xII", data)
             at, name = 12, b""
-            for _ in range(count):
+            for number in range(count):
                 flags = data[at + flags_at] << 8 | data[at + flags_at + 1]
                 start = at + flags_at + (4 if flags & 0x4000 else 2)
                 kept = b""
@@ -70,24 +89,44 @@ class _Index:
                 length = flags & 0xFFF
                 end = data.index(0, start) if length == 0xFFF else start + max(length - len(kept), 0)
                 name = kept + data[start:end]
-                if len(name) > 1 << 16:
-                    raise OSError(0, "it holds a path longer than any on disk", "a git index")
+                if len(name) > 1 << 16 or data[end]:  # git would read on past the name's stated length
+                    raise OSError("a path in it is too long, or has no end")
+                if not kept:
+                    self._whole[number] = at
                 found.append((name, data[at + 26] >> 4 == 0o16))
                 at = end + 1 if version == 4 else at + ((end - at + 8) & ~7)
             self._end = at
+        self._check_shortcuts()
         return found
+
+    def _check_shortcuts(self) -> None:
+        """With threads, git goes by two tables of offsets, so they must lead where reading in order does."""
+        trailer = self._data[-self._hash_size - 32 :]
+        if trailer[:4] != b"EOIE":
+            return
+        agree = int.from_bytes(trailer[8:12]) == self._end
+        for signature, table in self._extensions():
+            number = 0
+            for at in range(4, len(table) - 7, 8) if signature == b"IEOT" else ():
+                offset, count = struct.unpack_from(">II", table, at)
+                agree &= self._whole.get(number) == offset
+                number += count
+            agree &= number <= int.from_bytes(self._data[8:12])
+        if not agree:
+            raise OSError("its tables of offsets disagree with its entries")
+
+    def _extensions(self) -> Iterator[tuple[bytes, bytes]]:
+        data, at = self._data, self._end
+        while at + 8 <= len(data) - self._hash_size:
+            signature, size = struct.unpack_from(">4sI", data, at)
+            if signature not in (b"link", b"sdir") and not signature[:1].isupper():
+                break  # git refuses an index with a mandatory extension that it does not know
+            yield signature, data[at + 8 : at + 8 + size]
+            at += 8 + size
 
     def splits(self) -> Iterator[tuple[str, Iterator[int]]]:
         """The shared index that the entries are changes to, and the positions there that they replace."""
-        data, at, last = self._data, self._end, None
-        while at + 8 <= len(data) - self._hash_size:
-            signature, size = struct.unpack_from(">4sI", data, at)
-            if signature == b"link":
-                last = data[at + 8 : at + 8 + size]
-            elif signature != b"sdir" and not signature[:1].isupper():
-                break  # git refuses an index with a mandatory extension that it does not know
-            at += 8 + size
-        if last:
+        if last := dict(self._extensions()).get(b"link"):
             bitmaps = last[self._hash_size :]
             deleted_size = 12 + 8 * int.from_bytes(bitmaps[4:8])
             yield f"sharedindex.{last[: self._hash_size].hex()}", _set_bits(bitmaps[deleted_size:])
