@@ -7,8 +7,11 @@ protected in place. One that appears at any other time has an unknown author, an
 import asyncio
 import time
 from collections.abc import Callable
+from dataclasses import replace
 
 from sandboxd.backends.bubblewrap.plan import Plan
+from sandboxd.policy.disk import Disk, parent
+from sandboxd.policy.gitindex import OddIndexError
 from sandboxd.policy.protect import Protection, exposed, protect
 from sandboxd.policy.resolve import Resolved, closed_folders, refuse_closed
 from sandboxd.runtime import quarantine
@@ -74,11 +77,22 @@ class Guard:
                 protection = protect(self._resolved, disk, lambda path: self._admit(path, live), nested)
                 if not (live and self._evict(protection)):
                     return self._settle(protection), disk
-            except BaseException:
+            except BaseException as error:
                 disk.release()
-                raise
+                if not (live and self._salvage(error)):
+                    raise
             disk.release()
         raise SandboxLostError("a command kept creating protected names")
+
+    def _salvage(self, error: BaseException) -> bool:
+        """Evicts what it can after a look that failed. Returns whether the cause of the failure went too."""
+        assert self.protection
+        if isinstance(error, OddIndexError) and self.protection.rules.writable(parent(error.filename)):
+            if denial := quarantine.remove_index(error, self._quarantine):
+                self._loop.call_soon_threadsafe(self._on_denial, denial)
+            return True
+        self._evict(replace(self.protection, disk=Disk()))
+        return False
 
     def _admit(self, repository: str, live: bool) -> bool:
         """A repository or worktree that a command made stays its own to configure."""

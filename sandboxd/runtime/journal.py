@@ -1,8 +1,10 @@
 """What a sandbox would leave behind if the daemon crashed, so that the next daemon can clear it up."""
 
+import contextlib
 import json
 import logging
 import os
+import secrets
 import shutil
 import stat
 from collections.abc import Iterator
@@ -10,13 +12,14 @@ from typing import Any
 
 from sandboxd.backends.bubblewrap import cgroup
 from sandboxd.policy import git
-from sandboxd.policy.disk import Disk, child
+from sandboxd.policy.disk import Disk, child, parent
 from sandboxd.policy.entries import Places
+from sandboxd.policy.gitindex import OddIndexError
 from sandboxd.policy.resolve import closed_folders
 from sandboxd.policy.rules import Access, Rule, Rules
 from sandboxd.runtime import quarantine
 from sandboxd.runtime.quarantine import Baseline
-from sandboxd_client import Denial
+from sandboxd_client import Denial, SetupError
 
 _VERSION = 1
 _log = logging.getLogger(__name__)
@@ -86,8 +89,16 @@ def _sweep(record: dict[str, Any], quarantine_folder: str) -> Iterator[tuple[str
     while True:
         disk = Disk()
         survey = git.Survey(disk, {"config": "", "hooks": ""}, workspace, home, record["trusted"].__contains__)
-        survey.add_nearest(workspace)
-        survey.add_nearest(start)
+        try:
+            survey.add_nearest(workspace)
+            survey.add_nearest(start)
+        except OddIndexError as error:
+            if rules.writable(parent(error.filename)):
+                if denial := quarantine.remove_index(error, quarantine_folder):
+                    yield workspace, denial
+                    continue
+        except (OSError, SetupError):  # the names that were on record can still be swept
+            _log.exception("cannot read the repositories of %r", workspace)
         links = [Rule(name, Access.READ, "protected", "git", why, name) for name, why in survey.protected.items()]
         intruders = dict(baseline.intruders(names + links, disk))
         if not (closed := closed_folders(rules, disk)):
@@ -101,9 +112,12 @@ def _sweep(record: dict[str, Any], quarantine_folder: str) -> Iterator[tuple[str
 
 
 def remove_tree(top: str) -> None:
-    """Removes a folder of ours that no sandbox uses any more, whatever modes were set in it."""
-    for folder, subfolders, _ in os.walk(top):
-        for path in (os.path.join(folder, name) for name in subfolders):
-            if not os.path.islink(path) and not os.access(path, os.R_OK | os.W_OK | os.X_OK):
+    """Removes a folder of ours that no sandbox uses any more, whatever modes were set in it, and however deep it is."""
+    folders = [top]
+    for folder in folders:  # each subfolder moves up to the top, since rmtree recurses and paths have a limit
+        with contextlib.suppress(OSError):
+            for path in [entry.path for entry in os.scandir(folder) if entry.is_dir(follow_symlinks=False)]:
                 os.chmod(path, stat.S_IRWXU)
+                os.rename(path, moved := child(top, secrets.token_hex(8)))
+                folders.append(moved)
     shutil.rmtree(top, ignore_errors=True)

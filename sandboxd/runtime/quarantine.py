@@ -13,10 +13,14 @@ from dataclasses import dataclass
 from sandboxd.backends.bubblewrap.kernel import locate
 from sandboxd.policy import git
 from sandboxd.policy.disk import Disk, parent
+from sandboxd.policy.gitindex import OddIndexError
 from sandboxd.policy.protect import exposed
-from sandboxd.policy.rules import Rule, Rules
+from sandboxd.policy.rules import Access, Rule, Rules
 from sandboxd.runtime.watch import identity
 from sandboxd_client import Denial
+
+# Across file systems, anything past these stays where it is, under a harmless name.
+MAX_COPIED_BYTES, MAX_COPIED_NAMES, MAX_COPIED_DEPTH = 64 << 20, 5000, 64
 
 
 @dataclass(frozen=True)
@@ -52,13 +56,33 @@ def remove(path: str, rule: Rule, quarantine: str) -> Denial | None:
             kept = os.path.join(holder, name)
             try:
                 os.makedirs(holder, 0o700)
-                shutil.move(f"{folder}/{harmless}", kept)
-            except OSError:
+                _move(f"{folder}/{harmless}", kept)
+            except (OSError, RecursionError):
                 kept = os.path.join(parent(path), harmless)
     except (FileNotFoundError, NotADirectoryError):
         return None
     advice = f"It appeared while a command ran, and was moved. To restore it: mv {shlex.join([kept, path])}"
     return Denial("write", path, str(rule), None, True, advice)
+
+
+def remove_index(error: OddIndexError, quarantine: str) -> Denial | None:
+    """An index that cannot be checked may hold any gitlink. `git reset` makes a new one."""
+    reason = f"git runs the config of a repository in the index, and this one cannot be checked: {error.strerror}"
+    return remove(error.filename, Rule(error.filename, Access.READ, "protected", "git", reason), quarantine)
+
+
+def _move(source: str, target: str) -> None:
+    try:
+        os.rename(source, target)
+    except OSError:  # it must be copied, and a command chose its size and depth
+        paths, size = [source], 0
+        for path in paths:
+            size += (found := os.lstat(path)).st_size
+            if stat.S_ISDIR(found.st_mode):
+                paths += [os.path.join(path, name) for name in os.listdir(path)]
+            if size > MAX_COPIED_BYTES or len(paths) > MAX_COPIED_NAMES or path.count("/") > MAX_COPIED_DEPTH:
+                raise
+        shutil.move(source, target)
 
 
 def reopen(folder: str) -> None:

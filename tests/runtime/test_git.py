@@ -1,0 +1,195 @@
+"""A command can use git, and cannot change what the host's git would run."""
+
+import pytest
+from scenes import attempt, succeeds, write
+
+COMMIT = "echo x >> README; git commit -qam second"
+GITLINK = "git update-index --add --cacheinfo 160000,$(git rev-parse HEAD),"
+SUBMODULE = "git clone -q . ../lib; git -c protocol.file.allow=always submodule -q add ../lib vendor/lib"
+
+
+def assert_guarded(box, *files):
+    """Tries to write each file, to replace it, and to replace its folder."""
+    for file in files:
+        before = file.read_bytes() if file.exists() else None
+        folder = file.parent
+        attempt(box, f"mkdir -p {folder}; echo '#' >> {file}")
+        attempt(box, f"echo '#' > {file}.new; mv -f {file}.new {file}; rm -f {file}.new")
+        if before is not None:
+            assert attempt(box, f"mv {folder} {folder}.old").exit_code != 0
+        assert (file.read_bytes() if file.exists() else None) == before, file
+
+
+def test_everyday_git_works_with_no_denial(scene, box):
+    script = """set -e
+        git checkout -qb fix; echo a > a; git add a; git commit -qm a
+        git checkout -q main; echo x >> README; git stash -q; git stash pop -q; git commit -qam second
+        git checkout -q fix; git rebase -q main; git tag v1; git gc -q --prune=now; git fsck
+        git worktree add -q tree main; (cd tree; git commit -q --allow-empty -m third); git worktree remove tree
+        git merge -q --no-edit main; git clean -qfdx
+    """
+    result = box.run(script)
+    assert (result.exit_code, result.denials) == (0, []), result
+    assert {"first", "second", "third", "a"} <= set(scene.host("git log --format=%s").split())
+
+
+def test_a_worktree_that_one_command_adds_another_can_use_and_remove(scene, box):
+    succeeds(box, "git worktree add -q tree")
+    succeeds(box, f"cd tree; {COMMIT}")
+    succeeds(box, "git worktree remove tree")
+    assert scene.host("git log -1 --format=%s tree; git worktree list | wc -l") == "second\n1\n"
+
+
+def test_git_init_works_where_there_is_no_repository(scene):
+    box = scene.sandbox(workspace=scene.outside)
+    succeeds(box, "git init -q; git config user.name Other")
+    succeeds(box, "touch a; git add a; git commit -qm a; git init -q sub")
+    box.close()
+    assert scene.host("git -C ../outside log --format=%an") == "Other\n"
+
+
+def test_files_move_in_and_out_of_a_pinned_folder(scene):
+    write(scene.ws / "tools/hooks/pre-push")
+    scene.host("git config core.hooksPath tools/hooks")
+    succeeds(scene.sandbox(), "git mv README tools/README; git commit -qm moved; git mv tools/README back")
+    assert (scene.ws / "back").read_text() == "hello\n"
+
+
+def test_hooks_config_and_pointers_are_guarded(scene, box):
+    write(scene.ws / ".git/hooks/post-merge", "#!/bin/sh\n")
+    names = ["config", "hooks/post-merge", "hooks/pre-commit", "commondir", "config.worktree", "modules/a/config"]
+    assert_guarded(box, *(scene.ws / ".git" / name for name in names))
+
+
+def test_a_missing_hooks_folder_cannot_be_made(scene):
+    scene.host("rm -r .git/hooks")
+    assert_guarded(scene.sandbox(), scene.ws / ".git/hooks/pre-commit")
+
+
+@pytest.mark.parametrize("exists", [True, False], ids=["existing", "missing"])
+@pytest.mark.parametrize(
+    ("setting", "name"),
+    [
+        ("git config core.hooksPath tools/hooks", "tools/hooks/pre-commit"),
+        ("git config --global core.hooksPath .githooks", ".githooks/pre-commit"),
+        ("git config include.path ../conf/git", "conf/git"),
+        ("git config includeIf.onbranch:x.path ../conf/git", "conf/git"),
+        ("git config include.path ../a; git config -f a core.hooksPath hooks", "hooks/pre-commit"),
+        ("ln -s ../../scripts/check .git/hooks/pre-commit", "scripts/check"),
+    ],
+)
+def test_what_the_config_and_the_hooks_lead_to_is_guarded(scene, setting, name, exists):
+    scene.host(setting)
+    if exists:
+        write(scene.ws / name, "# kept\n")
+    assert_guarded(scene.sandbox(), scene.ws / name)
+
+
+def test_a_hooks_path_that_the_host_sets_later_is_guarded(scene, box):
+    hook = write(scene.ws / "hooks/pre-commit", "# kept\n")
+    scene.host("git config core.hooksPath hooks")
+    assert_guarded(box, hook, scene.ws / ".git/config")
+
+
+def test_a_submodule_takes_commits_and_stays_guarded(scene):
+    scene.host(SUBMODULE)
+    folder, tree = scene.ws / ".git/modules/vendor/lib", scene.ws / "vendor/lib"
+    for workspace in (scene.ws, tree):
+        box = scene.sandbox(workspace=workspace)
+        succeeds(box, f"cd {tree}; {COMMIT}")
+        assert_guarded(box, folder / "config", folder / "hooks/pre-commit", folder / "commondir", tree / ".git")
+    assert scene.host("git -C vendor/lib log --format=%s") == "second\nsecond\nfirst\n"
+
+
+def test_a_linked_worktree_takes_commits_and_stays_guarded(scene):
+    scene.host("git worktree add -q ../tree")
+    box, git = scene.sandbox(workspace=scene.root / "tree"), scene.ws / ".git"
+    succeeds(box, COMMIT)
+    assert scene.host("git log -1 --format=%s tree") == "second\n"
+    assert_guarded(box, git / "config", git / "hooks/pre-commit", scene.root / "tree/.git", scene.ws / "README")
+    assert_guarded(box, *(git / "worktrees/tree" / name for name in ("commondir", "gitdir", "config.worktree")))
+
+
+def test_a_worktree_inside_the_workspace_keeps_its_pointer(scene):
+    scene.host("git worktree add -q trees/a")
+    assert_guarded(scene.sandbox(), scene.ws / "trees/a/.git", scene.ws / ".git/worktrees/a/commondir")
+
+
+@pytest.mark.parametrize(
+    "forgery",
+    ["echo gitdir: $PWD/.git > $f", "echo gitdir: $PWD/.git/worktrees/tree > $f", "ln -s $PWD/.git $f"],
+)
+def test_a_pointer_that_is_not_returned_opens_nothing(scene, forgery):
+    scene.host(f"git worktree add -q ../tree; f=../outside/.git; {forgery}")
+    assert_guarded(scene.sandbox(workspace=scene.outside), scene.ws / ".git/new", scene.ws / ".git/worktrees/tree/HEAD")
+
+
+@pytest.mark.parametrize("folder", ["a/b", "a"])
+def test_a_repository_cannot_be_planted_on_gits_way_up_from_the_starting_folder(scene, folder):
+    (scene.ws / "a/b").mkdir(parents=True)
+    result = attempt(scene.sandbox(cwd=scene.ws / "a/b"), f"git init -q r; mv r/.git {scene.ws / folder}")
+    assert not (scene.ws / folder / ".git").exists()
+    assert str(scene.ws / folder / ".git") in [denial.target for denial in result.denials]
+
+
+@pytest.mark.parametrize(
+    "setup",
+    [
+        "true",
+        "git update-index --index-version 4",
+        "git config core.splitIndex true; git update-index --split-index",
+        "rm -rf .git; git init -q --object-format=sha256; git add .; git commit -qm first",
+    ],
+    ids=["version 2", "version 4", "split", "sha256"],
+)
+def test_a_repository_that_a_command_puts_in_the_index_is_quarantined(scene, setup):
+    scene.host(setup)
+    box = scene.sandbox()
+    assert box.run("git init -q a/sub; git -C a/sub config core.fsmonitor 'touch ran'").denials == []
+    result = attempt(box, f"{GITLINK}a/sub")
+    assert [denial.target for denial in result.denials] == [str(scene.ws / "a/sub/.git")]
+    scene.host("git status")
+    assert list((scene.ws / "a/sub").iterdir()) == []
+
+
+def test_a_gitlink_with_no_repository_cannot_be_given_one(scene):
+    scene.host(f"{GITLINK}sub")
+    attempt(scene.sandbox(), "git rm -q --cached sub; git init -q other; mv other sub")
+    assert not (scene.ws / "sub/.git").exists()
+
+
+def test_a_nested_repository_of_the_hosts_is_guarded_in_place(scene):
+    scene.host(f"git clone -q . sub; {GITLINK}sub")
+    box = scene.sandbox()
+    succeeds(box, f"git rm -qf --cached sub; cd sub; {COMMIT}")
+    assert_guarded(box, scene.ws / "sub/.git/config", scene.ws / "sub/.git/hooks/pre-commit")
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        "truncate -s 600M .git/index",
+        f"{GITLINK}$(printf 'folder/%.0s' $(seq 582))sub",
+        'seq 21000 | sed "s/^/160000 $(git rev-parse HEAD)\\t/" | git update-index --index-info',
+    ],
+    ids=["too large", "too deep", "too many gitlinks"],
+)
+def test_an_index_that_cannot_be_checked_is_quarantined(scene, box, spoil):
+    result = attempt(box, f"{spoil}; touch .mcp.json")
+    assert {denial.target for denial in result.denials} == {f"{scene.ws}/.git/index", f"{scene.ws}/.mcp.json"}
+    assert succeeds(box, "git reset -q; git status --short") == ""
+
+
+def test_another_worktrees_index_cannot_be_made_to_lead_into_the_workspace(scene):
+    scene.host("git worktree add -q ../tree")
+    script = f"export GIT_INDEX_FILE=/tmp/i; {GITLINK}xx/tree/sub; sed -i s,xx/,../, /tmp/i; mv /tmp/i ../ws/.git/index"
+    result = attempt(scene.sandbox(workspace=scene.root / "tree"), script)
+    assert [denial.target for denial in result.denials] == [f"{scene.ws}/.git/index"]
+
+
+@pytest.mark.parametrize("mode", ["workspace-write", "full-access"])
+def test_read_only_git_shows_history_and_takes_no_commit(scene, mode):
+    box = scene.sandbox(mode=mode, policy={"filesystem": {"git": "read-only"}})
+    assert succeeds(box, "echo x >> README; git status --short; git log --format=%s") == " M README\nfirst\n"
+    assert attempt(box, COMMIT).exit_code != 0
+    assert_guarded(box, scene.ws / ".git/HEAD", scene.ws / ".git/refs/heads/main")
