@@ -192,18 +192,18 @@ class Cache(NamedTuple):
     """Relative paths to leave out, now or whenever the host makes them."""
 
     def apply(self, site: Site) -> None:
-        if site.is_mount(self.path) and (not self.on_host or site.is_foreign(self.path) or self._is_store(site)):
-            return
-        with site.on_host():
-            os.makedirs(f"{self.store}/upper", 0o700, exist_ok=True)
-            source = self._overlay(site) if self.on_host else None
-            source = source or kernel.clone(site.locate(f"{self.store}/upper"))
-        site.mount(source, self.path, NOSUID | NODEV)
-
-    def _is_store(self, site: Site) -> bool:
-        mounted = os.fstat(site.locate(self.path))
-        with site.on_host():
-            return os.path.isdir(self.store) and os.path.samestat(mounted, os.lstat(f"{self.store}/upper"))
+        # Made once, in the vault. Landlock's rule is tied to that one, and a second overlay could not share its store.
+        name = f"cache-{os.path.basename(self.store)}"
+        with contextlib.suppress(FileExistsError):
+            os.mkdir(name, dir_fd=site.vault())
+        if not site.is_mount(kept := f"{VAULT}/{name}"):
+            with site.on_host():
+                os.makedirs(f"{self.store}/upper", 0o700, exist_ok=True)
+                source = self._overlay(site) if self.on_host else None
+                source = source or kernel.clone(site.locate(f"{self.store}/upper"))
+            site.mount(source, kept, NOSUID | NODEV)
+        if not os.path.samestat(os.fstat(site.locate(self.path)), os.lstat(kept)):
+            site.mount(kernel.clone(site.locate(kept), recursive=False), self.path, 0)
 
     def _overlay(self, site: Site) -> int | None:
         def reference(path: str) -> str:  # a path itself may hold the option string's separators

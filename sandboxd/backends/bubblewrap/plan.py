@@ -88,7 +88,9 @@ class Plan:
             stale = [name for name, point in old.items() if surface.points.get(name) != point]
             return Screen(path, _points(surface), tuple(sorted(stale, reverse=True)))
         if surface.access is Access.CACHE:
-            store = child(self._store, hashlib.sha256(os.fsencode(path)).hexdigest()[:16])
+            # A run without one of these grants could remove its mount point from the layer, so it has another layer.
+            grants = [r.path for r in self._resolved.rules if within(r.path, path) and r.access is not Access.HIDE]
+            store = child(self._store, hashlib.sha256(os.fsencode("\0".join(grants))).hexdigest()[:16])
             return Cache(path, store, self._disk.kind(path) == "folder", tuple(surface.omit))
         return Bind(path, surface.access is Access.WRITE)
 
