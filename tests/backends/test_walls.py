@@ -60,9 +60,9 @@ def test_the_hosts_unix_sockets_are_reached_only_in_full_access(scene, kind):
 def test_the_hosts_named_pipes_are_written_only_in_full_access(scene, mode):
     for pipe in (scene.outside / "pipe", scene.home / "pipe"):
         os.mkfifo(pipe)
-        reader = scene.stack.enter_context(open(os.open(pipe, os.O_RDONLY | os.O_NONBLOCK), "rb", buffering=0))
-        attempt(scene.sandbox(mode=mode), f"echo x > {pipe}")
-        assert reader.read() == (b"x\n" if mode == "full-access" else b"")
+        with open(os.open(pipe, os.O_RDONLY | os.O_NONBLOCK), "rb", buffering=0) as reader:
+            attempt(scene.sandbox(mode=mode), f"echo x > {pipe}")
+            assert reader.read() == (b"x\n" if mode == "full-access" else b"")
 
 
 def test_an_older_landlock_keeps_the_hosts_sockets_and_files_out_of_reach(scene):
