@@ -128,7 +128,8 @@ class Execution:
         # A command that succeeds may well be printing an old error, as grep or cat would.
         one_stream = self._command.merge_stderr or self._command.terminal
         evidence = [stderr, stdout] if code or one_stream else [stderr]
-        found = observed + denials.infer(evidence, os.fsdecode(self._cwd), self._sandbox.protection)
+        cwd, home = os.fsdecode(self._cwd), self._sandbox.resolved.places.home
+        found = observed + denials.infer(evidence, self._command.argv, cwd, home, self._sandbox.protection)
         found = denials.distinct(found)
         if self.output.streamed:
             return Result(code, ending, b"", b"", False, found)

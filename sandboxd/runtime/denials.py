@@ -2,9 +2,9 @@
 
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
-from sandboxd.policy.disk import Disk, parent
+from sandboxd.policy.disk import Disk, ancestors, parent
 from sandboxd.policy.protect import Protection
 from sandboxd.policy.rules import Access
 from sandboxd.policy.verdicts import Action, Verdict, judge
@@ -12,6 +12,7 @@ from sandboxd_client import Denial
 
 MAX_DENIALS = 32
 MAX_LINES = 40  # looked into for each stream
+MAX_FOLDERS = 8  # that a script's `cd` is followed into
 _WINDOW_BYTES = 1 << 15  # at each end of a stream
 _LINE_BYTES = 2048
 
@@ -21,6 +22,15 @@ _SIGNS = re.compile(
 )
 _CLUES = (b"read-only file", b"erofs", b"resource busy", b"ebusy", b"ion denied", b"eacces", b"no such f", b"enoent")
 _QUOTED = re.compile(r"(?<!\w)(?:'([^']+)'|\"([^\"]+)\"|\u2018([^\u2019]+)\u2019|`([^`']+)[`'])")
+# Programs that do not quote a path, which may then hold anything: bash, dash, sed and git.
+_UNQUOTED = re.compile(
+    r"(?:^[^:]+: line \d+: (?!cannot )(?:[a-z.]+: )?|^[^:]+: \d+: cannot (?:create|open) |(?:temporary|config) file )"
+    r"([^'\"].*): $"
+)
+# Outside a UTF-8 locale, GNU's programs write 'caf'$'\303\251' or 'caf\303\251'.
+_SPLICE = re.compile(rb"'\$'((?:\\[0-3][0-7]{2})+)(?:'')?")
+_OCTAL = re.compile(rb"\\([0-3][0-7]{2})")
+_CD = re.compile(r"""(?:^|[\s;&|(])(?:cd|pushd) +(?:-- +)?((?:[^\s;&|()'"]|'[^']*'|"[^"]*")+)""")
 _COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 _ERRNO_NOISE = re.compile(r"(?i)\[errno \d+\]|\(os error \d+\)|\bconnect:|\bline \d+:|unix://")
 _REMOVES = re.compile(r"(?i)\b(remov|unlink|renam|mov|delet|rm\b)")
@@ -39,11 +49,13 @@ def distinct(denials: Iterable[Denial]) -> list[Denial]:
     return list(found.values())[:MAX_DENIALS]
 
 
-def infer(outputs: Iterable[bytes], cwd: str, protection: Protection) -> list[Denial]:
+def infer(outputs: Iterable[bytes], argv: Sequence[bytes], cwd: str, home: str, protection: Protection) -> list[Denial]:
     disk, found = Disk(), []
-    for sign, before, after in (clue for output in outputs for clue in _clues(output)):
-        for name in _paths(before, after):
-            if denial := _blame(sign, before + after, os.path.join(cwd, name), protection, disk):
+    clues = [clue for output in outputs for clue in _clues(output)]
+    folders = _folders(argv, cwd, home) if clues else []
+    for sign, before, after in clues:
+        for path in (path for name in _paths(before, after) for path in _places(name, folders)):
+            if denial := _blame(sign, before + after, path, protection, disk):
                 found.append(denial)
                 break
     return found
@@ -63,15 +75,40 @@ def _clues(output: bytes) -> Iterator[tuple[str, str, str]]:
     lowered = output.lower()
     if not any(clue in lowered for clue in (*_CLUES, b"nonexistent")):  # far quicker than the pattern
         return
+    output = _OCTAL.sub(lambda found: bytes([int(found[1], 8)]), _SPLICE.sub(rb"\1", output))
     lines = dict.fromkeys(line[:_LINE_BYTES] for line in output.splitlines())
     signs = [(line, sign) for line in lines if (sign := _SIGNS.search(line.lower()))]
     for line, sign in signs if len(signs) <= MAX_LINES else signs[: MAX_LINES // 2] + signs[-MAX_LINES // 2 :]:
         before, after = (_COLOUR.sub("", os.fsdecode(part)) for part in (line[: sign.start()], line[sign.end() :]))
+        if before[-1:] == after[:1] and after[:1] in ("'", '"'):  # a field of its own, as in Node's code: 'EROFS'
+            continue
         yield str(sign.lastgroup), before.replace("\0", " "), after.replace("\0", " ")
+
+
+def _folders(argv: Sequence[bytes], cwd: str, home: str) -> list[str]:
+    """Where the command may have been when it failed, latest first. Only a `cd` in its own text can be seen."""
+    folders = [cwd]
+    for word in _CD.findall(os.fsdecode(b"\n".join(argv)[:_WINDOW_BYTES]))[:MAX_FOLDERS]:
+        name = re.sub(r"""['"]""", "", word)
+        name = re.sub(r"^(~|\$HOME)(?=/|$)", lambda _: home, name)
+        if os.path.isdir(folder := os.path.join(folders[0], name)):
+            folders.insert(0, folder)
+    return folders
+
+
+def _places(name: str, folders: list[str]) -> list[str]:
+    """What a name may stand for. A file that exists is likeliest, and then one whose folder does."""
+    if name.startswith(".git/"):  # git moves to the top of its repository first
+        folders = [*folders, *ancestors(os.path.realpath(folders[0]))]
+    paths = dict.fromkeys(os.path.join(folder, name) for folder in folders)
+    found = sorted(paths, key=lambda path: (not os.path.lexists(path), not os.path.isdir(parent(path))))
+    return found[:1] if name.startswith(".git/") else found
 
 
 def _paths(before: str, after: str) -> list[str]:
     """What an error line may be about, likeliest first. The last path is the one written, as in `cp a b`."""
+    if unquoted := _UNQUOTED.search(before):
+        return [unquoted[1]]
     if quoted := ["".join(groups) for groups in _QUOTED.findall(f"{before} {after}")]:
         return quoted[::-1][:4]
     fields = [field.strip(" (") for field in _ERRNO_NOISE.sub("", before).split(": ")]
