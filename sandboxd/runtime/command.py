@@ -1,7 +1,6 @@
 """Runs one command in a sandbox, from its start to its result."""
 
 import asyncio
-import contextlib
 import errno
 import os
 import signal
@@ -41,6 +40,10 @@ class Execution:
         self.output = Output(None if streamed else sandbox.resolved.limits.output)
         self.streams = Streams(self.output)
 
+    @property
+    def stopping(self) -> bool:
+        return self._stop.done()
+
     def stop(self, ending: str = "cancelled") -> None:
         """Has the command's whole tree killed. `run` is never cancelled itself, so that it always clears up."""
         if not self._stop.done():
@@ -50,8 +53,11 @@ class Execution:
         if not self._running_on:
             self._early_signals = [*self._early_signals[-7:], number]
             return
-        with contextlib.suppress(ChannelClosedError):
+        try:
             self._running_on.channel.send(("signal", number))
+        except ChannelClosedError:
+            if not self._running_on.channel.closed:  # it is still taking long arguments
+                asyncio.get_running_loop().call_later(0.005, self.send_signal, number)
 
     async def run(self, stdin: AsyncIterable[bytes] | None = None) -> Result:
         sandbox = self._sandbox
@@ -78,8 +84,9 @@ class Execution:
             ended = await self._start(runner, stdin)
             await asyncio.wait([ended, self._stop], return_when=asyncio.FIRST_COMPLETED)  # type: ignore[type-var]
             if not ended.done() or (reply := ended.result()) is None:
-                await runners.kill(runner)
+                await runners.kill(runner, ended)
                 if ended.done() and not self._stop.done() and not self._sandbox.ending:
+                    runners.close()  # the idle ones may be dying of the same signal
                     return KILLED, "signaled"  # with its runner, by another process inside
                 return (TIMED_OUT, "timeout") if self._stop.done() and self._stop.result() == "timeout" else _CANCELLED
             close_all(reply.fds)

@@ -1,15 +1,17 @@
 """A sandbox's pool of runners. Each command has one to itself, so that a kill takes its tree and no other."""
 
+import asyncio
 import contextlib
 import socket
 from collections.abc import Callable
 from typing import NamedTuple
 
 from sandboxd.backends.bubblewrap.backend import Cell
-from sandboxd.backends.channel import Channel, ChannelClosedError
+from sandboxd.backends.channel import Channel, ChannelClosedError, Reply, close_all
 
 MAX_IDLE = 4  # a fork costs about as much as a whole call, and an idle runner 2 MB
 KILL_SECONDS = 1.0
+KILL_ROUNDS = 50
 
 
 class Runner(NamedTuple):
@@ -48,12 +50,21 @@ class Runners:
             runner.channel.send(("linger",), outputs)
         self._on_linger(runner.channel)
 
-    async def kill(self, runner: Runner) -> None:
+    async def kill(self, runner: Runner, ended: asyncio.Future[Reply | None]) -> None:
         """Returns when the runner's tree is dead, or the guest is cut off for not confirming that in time."""
         with contextlib.suppress(ChannelClosedError):
-            if (await self._cell.ask("kill", runner.pid, seconds=KILL_SECONDS)).errno:
+            # The runner may still be starting the command, so only a kill that follows its reply is the last.
+            for _ in range(KILL_ROUNDS):
+                last = ended.done()
+                failed = (await self._cell.ask("kill", runner.pid, seconds=KILL_SECONDS)).errno
+                if last or failed:
+                    break
+                await asyncio.wait([ended], timeout=KILL_SECONDS / KILL_ROUNDS)
+            if failed or not last:
                 self._cell.channel.close()
         runner.channel.close()
+        if ended.done() and (reply := ended.result()):
+            close_all(reply.fds)
 
     def close(self) -> None:
         while self._idle:
