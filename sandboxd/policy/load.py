@@ -74,10 +74,20 @@ def json_layer(text: str) -> Layer:
     if len(text) > MAX_FILE_BYTES:
         raise PolicyError(f"cannot use {REQUEST}: its policy is larger than {MAX_FILE_BYTES:,} bytes")
     try:
-        data = json.loads(text)
+        data = json.loads(text, object_pairs_hook=_each_key_once)
     except (ValueError, RecursionError) as error:
         raise PolicyError(f"cannot use {REQUEST}: its policy is not JSON: {error}") from None
     return Layer(REQUEST, schema.validate({"version": 1} | data if isinstance(data, dict) else data, REQUEST))
+
+
+def _each_key_once(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """JSON's usual way, where the last wins, would drop a rule silently."""
+    table: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in table:
+            raise PolicyError(f"cannot use {REQUEST}: its policy has the key {key[:100]!r} twice")
+        table[key] = value
+    return table
 
 
 def file_layer(path: str) -> Layer:

@@ -1,6 +1,7 @@
 """The shape of a policy file, format version 1."""
 
 import difflib
+import os
 from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
@@ -25,6 +26,10 @@ def _mode(value: object) -> object:
 def _value(value: str) -> str:
     if "\0" in value:
         raise ValueError("it holds a NUL")
+    try:
+        os.fsencode(value)
+    except UnicodeEncodeError:
+        raise ValueError("it holds a character that cannot be encoded") from None
     return value
 
 
