@@ -1,6 +1,7 @@
 """Turns the policy options that several commands share into the client's arguments."""
 
 import argparse
+import glob
 import os
 from typing import Any
 
@@ -18,11 +19,16 @@ def sandbox_options(arguments: argparse.Namespace) -> tuple[SandboxOptions, str 
         raise InvalidRequestError("cannot use the current folder: it no longer exists") from None
     except ValueError as error:
         raise InvalidRequestError(f"cannot use --timeout: {error}") from None
+    if arguments.cwd == "":
+        raise InvalidRequestError("cannot use an empty path as the starting folder")
     arguments.seconds = seconds
     variables = [entry.partition("=") for entry in arguments.env]
     layer: dict[str, Any] = {
         "filesystem": {
-            key: [_from_here(path, here) for path in getattr(arguments, key)] for key in ("write", "read", "hide")
+            "write": [_from_here(path, here) for path in arguments.write],
+            "read": [_from_here(path, here) for path in arguments.read],
+            # The current folder's name is no glob, even if it looks like one.
+            "hide": [_from_here(path, glob.escape(here) if glob.has_magic(path) else here) for path in arguments.hide],
         },
         "network": {
             "allow": arguments.allow_host,

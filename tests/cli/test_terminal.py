@@ -1,0 +1,94 @@
+import os
+import select
+import subprocess
+import termios
+
+import pytest
+
+
+class Screen:
+    """A real terminal, with a shell script as its session."""
+
+    def __init__(self, script):
+        self.master, self.slave = os.openpty()
+        termios.tcsetwinsize(self.slave, (30, 100))
+        self.settings, self.seen = termios.tcgetattr(self.slave), b""
+        streams = dict.fromkeys(("stdin", "stdout", "stderr"), self.slave)
+        self.process = subprocess.Popen(["setsid", "--ctty", "bash", "-c", script], **streams)
+
+    def type(self, text):
+        os.write(self.master, text.encode())
+
+    def expect(self, text):
+        while text.encode() not in self.seen:
+            assert select.select([self.master], [], [], 20)[0], self.seen
+            self.seen += os.read(self.master, 4096)
+        before, _, self.seen = self.seen.partition(text.encode())
+        return before.decode()
+
+    def ends_with(self, code):
+        assert self.process.wait(20) == code
+        assert termios.tcgetattr(self.slave) == self.settings
+
+
+@pytest.fixture
+def screen(scene, shell_env):
+    def start(script):
+        screen = Screen(script)
+        scene.stack.callback(screen.process.wait)
+        scene.stack.callback(screen.process.kill)
+        scene.stack.callback(os.close, screen.master)
+        scene.stack.callback(os.close, screen.slave)
+        return screen
+
+    return start
+
+
+def test_an_interactive_shell_has_job_control_and_follows_a_resize(screen):
+    shell = screen("sandboxd run --env PS1=ready: -- bash --norc")
+    assert "job control" not in shell.expect("ready:")
+    shell.type("stty size\r")
+    shell.expect("30 100\r\n")
+    termios.tcsetwinsize(shell.master, (40, 120))
+    shell.type("until [ \"$(stty size)\" = '40 120' ]; do :; done; sh -c 'echo $((6 * 7)); exec sleep 600'\r")
+    shell.expect("42\r\n")
+    shell.type("\x03")
+    shell.expect("ready:")
+    shell.type("exit $?\r")
+    shell.ends_with(130)
+
+
+def test_the_terminal_is_restored_after_a_timeout_and_before_the_message(screen):
+    shell = screen("sandboxd run --timeout 300ms -- sh -c 'stty raw -echo; sleep 600'")
+    shell.expect("was killed\r\n")
+    shell.ends_with(124)
+
+
+def test_in_a_pipeline_only_the_terminals_streams_are_terminals_and_bytes_are_kept(scene, screen):
+    script = "for n in 0 1 2; do [ -t $n ] && echo $n; done; echo up >&2; read line; echo $line"
+    shell = screen(f"sandboxd run -- sh -c '{script}' | cat > out")
+    assert shell.expect("\n") == "up\r"
+    assert termios.tcgetattr(shell.slave) == shell.settings
+    shell.type("typed\r")
+    shell.ends_with(0)
+    assert (scene.ws / "out").read_bytes() == b"0\n2\ntyped\n"
+
+
+def test_piped_input_reaches_a_command_that_writes_to_the_terminal(screen):
+    shell = screen("echo piped | sandboxd run -- sh -c '[ -t 1 ] && cat'")
+    assert shell.expect("\n") == "piped\r"
+    shell.ends_with(0)
+
+
+def test_ctrl_c_reaches_a_command_whose_output_is_redirected(screen):
+    shell = screen("exec sandboxd run -- sh -c 'echo up >&2; exec sleep 600' > out")
+    shell.expect("up")
+    shell.type("\x03")
+    shell.ends_with(130)
+
+
+def test_a_background_job_is_not_stopped_for_what_is_typed(screen):
+    shell = screen("set -m; sandboxd run -- sh -c 'echo up; until [ -e go ]; do :; done' & read a; touch go; wait $!")
+    shell.expect("up")
+    shell.type("one\rtwo\r")
+    shell.ends_with(0)
