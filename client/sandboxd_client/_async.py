@@ -186,19 +186,31 @@ class AsyncStream:
     def __init__(self, client: AsyncClient, stub: SandboxServiceStub, call: Any) -> None:
         self._client, self._stub, self._call = client, stub, call
         self._command_id = ""
+        self._input_errors: list[Exception] = []
         self.result: Result | None = None
 
     @classmethod
     async def _start(cls, client: AsyncClient, start: pb.StreamRequest, stdin: Input) -> "AsyncStream":
+        started, input_errors = asyncio.Event(), list[Exception]()
+
         async def requests() -> AsyncIterator[pb.StreamRequest]:
             yield start
-            async for data in stdin if isinstance(stdin, AsyncIterable) else _each(stdin):
-                for piece in _wire.pieces(data):
-                    yield pb.StreamRequest(stdin=piece)
+            await started.wait()  # a write to a refused call fails, and gRPC reports that in place of the refusal
+            try:
+                async for data in stdin if isinstance(stdin, AsyncIterable) else _each(stdin):
+                    for piece in _wire.pieces(data):
+                        yield pb.StreamRequest(stdin=piece)
+            except Exception as error:
+                input_errors.append(error)
+                raise  # gRPC then cancels the call
 
         stub = await client._connect(afresh=start.start.run.HasField("spec"))
-        stream = cls(client, stub, stub.Stream(requests()))
-        stream._command_id = (await stream._next()).started.command_id
+        stream = cls(client, stub, stub.Stream(requests(), metadata=[_wire.HOLD_OPEN]))
+        stream._input_errors = input_errors
+        try:
+            stream._command_id = (await stream._next()).started.command_id
+        finally:
+            started.set()
         return stream
 
     async def __aenter__(self) -> Self:
@@ -245,8 +257,11 @@ class AsyncStream:
         except grpc.RpcError as error:
             raise self._client._failure(error, self._stub) from None
         except asyncio.CancelledError:
-            if self.result and (task := asyncio.current_task()) and not task.cancelling():
-                return _wire.CANCELLED_RESPONSE  # another task closed it
+            if (task := asyncio.current_task()) and not task.cancelling():
+                if self.result:  # another task closed it
+                    return _wire.CANCELLED_RESPONSE
+                if self._input_errors:
+                    raise self._input_errors[0] from None
             await self.close()
             raise
         if not isinstance(message, pb.StreamResponse):
@@ -255,5 +270,9 @@ class AsyncStream:
 
 
 async def _each(stdin: bytes | str | Iterable[bytes]) -> AsyncIterator[bytes | str]:
-    for data in [stdin] if isinstance(stdin, bytes | bytearray | str) else stdin:
+    if isinstance(stdin, bytes | bytearray | str):
+        yield stdin
+        return
+    rest = iter(stdin)
+    while (data := await asyncio.to_thread(next, rest, None)) is not None:  # it may block, as a pipe does
         yield data

@@ -163,14 +163,20 @@ class Stream:
     """A running command. Iterate over it for its output. Closing or dropping it before its end kills the command."""
 
     def __init__(self, client: Client, start: pb.StreamRequest, stdin: bytes | str | Iterable[bytes]) -> None:
+        input_errors: list[Exception] = []  # not reached through self, which must be free to be dropped
+
         def requests() -> Iterator[pb.StreamRequest]:
             yield start
-            for data in [stdin] if isinstance(stdin, bytes | bytearray | str) else stdin:
-                yield from (pb.StreamRequest(stdin=piece) for piece in _wire.pieces(data))
+            try:
+                for data in [stdin] if isinstance(stdin, bytes | bytearray | str) else stdin:
+                    yield from (pb.StreamRequest(stdin=piece) for piece in _wire.pieces(data))
+            except Exception as error:
+                input_errors.append(error)
+                raise  # gRPC then cancels the call
 
         self.result: Result | None = None
         """Set once the iteration has ended."""
-        self._client = client
+        self._client, self._input_errors = client, input_errors
         self._stub = client._connect(afresh=start.start.run.HasField("spec"))
         self._call: Any = self._stub.Stream(requests())
         self._started = self._next().started
@@ -228,5 +234,7 @@ class Stream:
         except grpc.RpcError as error:
             if self.result:  # another thread closed it
                 return _wire.CANCELLED_RESPONSE
+            if self._input_errors:
+                raise self._input_errors[0] from None
             raise self._client._failure(error, self._stub) from None
         return message

@@ -17,6 +17,8 @@ from sandboxd_client._v1 import sandbox_pb2 as pb
 
 MAX_REQUEST_BYTES = 16 << 20
 CHUNK_BYTES = 1 << 20
+# Metadata that keeps a stream open after its result: grpc.aio drops unread responses if it writes to an ended call.
+HOLD_OPEN = ("sandboxd-hold-open", "1")
 MODES = ("read-only", "workspace-write", "full-access", "danger-full-access", "untrusted")
 
 Path = str | bytes | os.PathLike[str] | os.PathLike[bytes]
@@ -52,7 +54,7 @@ def spec(options: SandboxOptions, cwd: Path | None = None) -> pb.SandboxSpec:
         raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
     policy, workspace = options.get("policy"), options.get("workspace")
     layers = [policy] if isinstance(policy, str | os.PathLike | Mapping) else list(policy or ())
-    last: dict[str, Any] = {key: value for key in ("mode", "stage") if (value := options.get(key))}
+    last: dict[str, Any] = {key: value for key in ("mode", "stage") if (value := options.get(key)) or value == ""}
     for option, (table, key) in _LISTS.items():
         if entries := options.get(option):
             one = isinstance(entries, str | bytes | int | os.PathLike)

@@ -16,10 +16,13 @@ from sandboxd.runtime.runtime import Runtime
 from sandboxd.runtime.sandbox import Sandbox
 from sandboxd.server import wire
 from sandboxd.server.status import Context, FileError, reports_errors
-from sandboxd_client import InvalidRequestError
+from sandboxd_client import InvalidRequestError, SandboxdError
 from sandboxd_client._text import encodable
 from sandboxd_client._v1 import sandbox_pb2 as pb
 from sandboxd_client._version import VERSION
+from sandboxd_client._wire import HOLD_OPEN
+
+CANCEL_NEWS_SECONDS = 0.005  # for a cancel to follow the end of input that it caused
 
 
 class Service:
@@ -67,7 +70,7 @@ class Service:
         sandbox = await self._target(start.run)
         execution = Execution(sandbox, command, streamed=not start.collect)
         started = pb.StreamStarted(command_id=secrets.token_hex(8), sandbox=wire.sandbox_message(sandbox))
-        stdin = _chunks(start.run.stdin, context, "stdin")
+        stdin = _input(start.run.stdin, context, execution)
         running = self._runtime.start(sandbox, execution, stdin, start.run.HasField("spec"))
         self._streamed[started.command_id] = execution
         try:
@@ -77,6 +80,8 @@ class Service:
                     pb.StreamResponse(stdout=data) if stream == STDOUT else pb.StreamResponse(stderr=data)
                 )
             await context.write(pb.StreamResponse(result=wire.result_message(await asyncio.shield(running))))
+            if HOLD_OPEN in (context.invocation_metadata() or ()):
+                await asyncio.Future()  # until the client cancels
         finally:
             execution.stop()
             del self._streamed[started.command_id]
@@ -107,9 +112,15 @@ class Service:
     async def WriteFile(self, requests: Any, context: Context) -> pb.WriteFileResponse:
         if (first := await context.read()) is grpc.aio.EOF:
             raise InvalidRequestError("cannot write a file: the stream is empty")
-        wire.text(first.path, "the path")
-        with _file_errors():
-            await files.write(self._runtime.find(first.sandbox_id), first.path, _chunks(first.data, context, "data"))
+        chunks = _chunks(first.data, context, "data")
+        try:
+            wire.text(first.path, "the path")
+            with _file_errors():
+                await files.write(self._runtime.find(first.sandbox_id), first.path, chunks)
+        except (SandboxdError, FileError):
+            async for _ in chunks:  # or grpc.aio's client would report its failed write in place of our error
+                pass
+            raise
         return pb.WriteFileResponse()
 
     @reports_errors
@@ -141,6 +152,15 @@ async def _chunks(first: bytes, context: Context | None = None, field: str = "")
     yield first
     while context and (message := await context.read()) is not grpc.aio.EOF:
         yield getattr(message, field)
+
+
+async def _input(first: bytes, context: Context, execution: Execution) -> AsyncIterator[bytes]:
+    """gRPC reports a cancel as the input's end first. A command must not then act on half its input."""
+    async for data in _chunks(first, context, "stdin"):
+        yield data
+    await asyncio.sleep(CANCEL_NEWS_SECONDS)
+    if execution.stopping:
+        await asyncio.Future()  # until the command is dead
 
 
 @contextlib.contextmanager
