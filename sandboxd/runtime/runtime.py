@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 from sandboxd.backends.bubblewrap import bwrap, cgroup
 from sandboxd.backends.bubblewrap.backend import Bubblewrap
+from sandboxd.policy import units
 from sandboxd.policy.disk import Disk
 from sandboxd.policy.load import Layer, load
 from sandboxd.policy.resolve import Caller, resolve
@@ -34,6 +35,10 @@ _T = TypeVar("_T")
 
 class Runtime:
     def __init__(self, locations: Locations, socket: str) -> None:
+        try:
+            self._idle_seconds = units.seconds(os.environ.get("SANDBOXD_IDLE_SECONDS") or IDLE_SECONDS)
+        except ValueError as error:
+            raise SetupError(f"cannot use SANDBOXD_IDLE_SECONDS: {error}") from None
         cgroup.parents()  # before there are children, which would have to move too
         self.shared = Shared(Bubblewrap(), Watcher(), CacheStores(locations.caches), locations)
         hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
@@ -48,7 +53,6 @@ class Runtime:
         self._tasks: set[asyncio.Task[Any]] = set()
         self._opening = 0
         self._closed = False
-        self._idle_seconds = float(os.environ.get("SANDBOXD_IDLE_SECONDS") or IDLE_SECONDS)
         self.shared.backend.prepare()
         self._recovered: dict[str, list[Denial]] = {}
         for workspace, denial in journal.recover(locations.sandboxes, locations.quarantine):
