@@ -3,7 +3,8 @@
 # PROGRAM:PACKAGE is installed if the program is missing, and a bare PACKAGE if dpkg does not have it.
 RUN_PACKAGES := bwrap:bubblewrap git:git libseccomp2 ca-certificates
 TEST_PACKAGES := $(RUN_PACKAGES) gcc:gcc libc6-dev make:make node:nodejs npm:npm rg:ripgrep ip:iproute2 curl:curl \
-	ssh:openssh-client sshd:openssh-server javac:default-jdk-headless gdb:gdb strace:strace ps:procps
+	ssh:openssh-client sshd:openssh-server javac:default-jdk-headless gdb:gdb strace:strace ps:procps \
+	cargo:cargo rustc:rustc
 
 NODE_PACKAGES := @bufbuild/buf@1.76.0 @grpc/grpc-js@1.14.7 @grpc/proto-loader@0.8.1
 # Stubs refuse to load on a grpcio or protobuf older than their generator's, so this is the floor in pyproject.toml.
