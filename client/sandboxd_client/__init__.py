@@ -14,7 +14,7 @@ from sandboxd_client._errors import (
     VersionMismatchError,
 )
 from sandboxd_client._sync import Client, Sandbox, Stream
-from sandboxd_client._types import Chunk, Denial, Result, SandboxInfo
+from sandboxd_client._types import Chunk, Denial, Result, SandboxInfo, Tool, ToolResult
 
 __all__ = [
     "AsyncClient",
@@ -36,5 +36,7 @@ __all__ = [
     "SandboxdError",
     "SetupError",
     "Stream",
+    "Tool",
+    "ToolResult",
     "VersionMismatchError",
 ]

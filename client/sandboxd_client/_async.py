@@ -10,7 +10,7 @@ import grpc
 from sandboxd_client import _wire
 from sandboxd_client._daemon import CHANNEL_OPTIONS, Daemon
 from sandboxd_client._errors import DaemonUnavailableError, SandboxdError, SandboxLostError, SandboxNotFoundError
-from sandboxd_client._types import Chunk, Denial, Result, SandboxInfo
+from sandboxd_client._types import Chunk, Denial, Result, SandboxInfo, Tool, ToolResult
 from sandboxd_client._v1 import sandbox_pb2 as pb
 from sandboxd_client._v1.sandbox_pb2_grpc import SandboxServiceStub
 from sandboxd_client._wire import Command, Path, SandboxOptions
@@ -172,6 +172,20 @@ class AsyncSandbox:
     ) -> _Opening["AsyncStream"]:
         start = _wire.stream_start(_wire.run_request(self.id, command, cwd, env, timeout), terminal)
         return _Opening(AsyncStream._start(self._client, start, stdin))
+
+    async def tools(self) -> list[Tool]:
+        async with self._client._calling() as stub:
+            return _wire.tools_from(await stub.ListTools(pb.ListToolsRequest(sandbox_id=self.id)))
+
+    async def describe(self) -> str:
+        async with self._client._calling() as stub:
+            return str((await stub.ListTools(pb.ListToolsRequest(sandbox_id=self.id))).sandbox_description)
+
+    async def call(self, name: str, input: Mapping[str, Any] | str) -> ToolResult:
+        if isinstance(request := _wire.tool_request(self.id, name, input), ToolResult):
+            return request
+        async with self._client._calling() as stub:
+            return _wire.tool_result_from(await stub.CallTool(request))
 
     async def read_file(self, path: Path) -> bytes:
         async with self._client._calling(path=path) as stub:

@@ -10,7 +10,7 @@ import grpc
 from sandboxd_client import _wire
 from sandboxd_client._daemon import CHANNEL_OPTIONS, Daemon
 from sandboxd_client._errors import DaemonUnavailableError, SandboxdError, SandboxLostError, SandboxNotFoundError
-from sandboxd_client._types import Chunk, Denial, Result, SandboxInfo
+from sandboxd_client._types import Chunk, Denial, Result, SandboxInfo, Tool, ToolResult
 from sandboxd_client._v1 import sandbox_pb2 as pb
 from sandboxd_client._v1.sandbox_pb2_grpc import SandboxServiceStub
 from sandboxd_client._wire import Command, Path, SandboxOptions
@@ -149,6 +149,23 @@ class Sandbox:
         """Starts a command. An iterable `stdin` is read in another thread. `terminal` is (rows, columns)."""
         start = _wire.stream_start(_wire.run_request(self.id, command, cwd, env, timeout), terminal)
         return Stream(self._client, start, stdin)
+
+    def tools(self) -> list[Tool]:
+        """The tools to offer a model."""
+        with self._client._calling() as stub:
+            return _wire.tools_from(stub.ListTools(pb.ListToolsRequest(sandbox_id=self.id)))
+
+    def describe(self) -> str:
+        """What the sandbox allows, for a system prompt."""
+        with self._client._calling() as stub:
+            return str((stub.ListTools(pb.ListToolsRequest(sandbox_id=self.id))).sandbox_description)
+
+    def call(self, name: str, input: Mapping[str, Any] | str) -> ToolResult:
+        """Runs a model's tool call; a str is its input as JSON. Raises only if the sandbox or the daemon is gone."""
+        if isinstance(request := _wire.tool_request(self.id, name, input), ToolResult):
+            return request
+        with self._client._calling() as stub:
+            return _wire.tool_result_from(stub.CallTool(request))
 
     def read_file(self, path: Path) -> bytes:
         with self._client._calling(path=path) as stub:

@@ -1,6 +1,6 @@
 """What calls return. Fields may be added at the end."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 
@@ -51,3 +51,25 @@ class SandboxInfo:
     """Whether it had a live process."""
     ports: dict[int, int]
     """For each published port inside, the port on the host's 127.0.0.1."""
+
+
+@dataclass(frozen=True)
+class Tool:
+    """A tool, as a model should be told of it."""
+
+    name: str
+    description: str
+    input_schema: dict[str, Any]
+    read_only: bool
+
+
+@dataclass(frozen=True)
+class ToolResult:
+    text: str
+    """For the model. It is never empty, and its wording may change."""
+    is_error: bool = False
+    denials: list[Denial] = field(default_factory=list)
+    exit_code: int | None = None
+    """For a command that has ended."""
+    image: bytes | None = None
+    media_type: str | None = None

@@ -12,7 +12,8 @@ import grpc
 
 from sandboxd_client import _errors
 from sandboxd_client._errors import DaemonUnavailableError, InvalidRequestError, LimitError, PolicyError, SandboxdError
-from sandboxd_client._types import Denial, Result, SandboxInfo
+from sandboxd_client._text import encodable
+from sandboxd_client._types import Denial, Result, SandboxInfo, Tool, ToolResult
 from sandboxd_client._v1 import sandbox_pb2 as pb
 
 MAX_REQUEST_BYTES = 16 << 20
@@ -187,11 +188,37 @@ def result_from(message: pb.Result) -> Result:
 _ENDINGS = {number: name.removeprefix("ENDING_").lower() for name, number in pb.Ending.items()}
 
 
-def denials_from(message: pb.Result | pb.CloseSandboxResponse) -> list[Denial]:
+def denials_from(message: pb.Result | pb.CloseSandboxResponse | pb.CallToolResponse) -> list[Denial]:
     return [
         Denial(d.kind, d.target, d.rule, json.loads(d.grant_json) if d.grant_json else None, d.observed, d.advice)
         for d in message.denials
     ]
+
+
+def tool_request(sandbox_id: str, name: str, input: Mapping[str, Any] | str) -> pb.CallToolRequest | ToolResult:
+    """A result, for input that cannot be sent."""
+    try:
+        text = input if isinstance(input, str) else json.dumps(input, ensure_ascii=False, default=_plain)
+    except (TypeError, ValueError, RecursionError) as error:
+        return ToolResult(f"Bad input: {error}. Call the tool again with a JSON object.", is_error=True)
+    request = pb.CallToolRequest(sandbox_id=sandbox_id, name=encodable(str(name)), input_json=encodable(text))
+    if request.ByteSize() > MAX_REQUEST_BYTES - CHUNK_BYTES:
+        return ToolResult("The input is larger than 15 MiB. Do the work in smaller steps.", is_error=True)
+    return request
+
+
+def _plain(value: Any) -> object:
+    return dict(value) if isinstance(value, Mapping) else os.fsdecode(value)
+
+
+def tools_from(message: pb.ListToolsResponse) -> list[Tool]:
+    return [Tool(t.name, t.description, json.loads(t.input_schema_json), t.read_only) for t in message.tools]
+
+
+def tool_result_from(message: pb.CallToolResponse) -> ToolResult:
+    code = message.exit_code if message.HasField("exit_code") else None
+    image, media_type = message.image or None, message.media_type or None
+    return ToolResult(message.text, message.is_error, denials_from(message), code, image, media_type)
 
 
 def info_from(message: pb.Sandbox) -> SandboxInfo:

@@ -12,7 +12,7 @@ import subprocess
 import termios
 from typing import Any
 
-from sandboxd.guest import linux, protocol, signals
+from sandboxd.guest import files, linux, protocol, signals
 
 
 class Runner:
@@ -34,9 +34,16 @@ class Runner:
             except OSError as error:
                 protocol.reply(self._connection, error.errno or errno.EIO)
 
-    def _open(self, _: list[int], path: bytes, flags: int) -> None:
-        fd = os.open(path, flags | os.O_NONBLOCK | os.O_NOCTTY, 0o666)
+    def _open(self, _: list[int], path: bytes, flags: int, unlink: bool) -> None:
+        fd = os.open(path, flags | files.NEVER_WAIT, 0o666)
+        if unlink:
+            with contextlib.suppress(OSError):
+                os.unlink(path)
         protocol.reply(self._connection, fds=[fd])
+
+    def _replace(self, _: list[int], path: bytes, data: bytes, expected: tuple[int, int, int] | None) -> None:
+        files.replace(path, data, expected)
+        protocol.reply(self._connection)
 
     def _terminal(self, _: list[int]) -> None:
         protocol.reply(self._connection, fds=os.openpty())

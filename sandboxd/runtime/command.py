@@ -11,7 +11,7 @@ from sandboxd.backends.channel import ChannelClosedError, Reply, close_all
 from sandboxd.runtime import denials
 from sandboxd.runtime.output import STDERR, STDOUT, Output
 from sandboxd.runtime.runners import Runner
-from sandboxd.runtime.sandbox import Sandbox
+from sandboxd.runtime.sandbox import Role, Sandbox
 from sandboxd.runtime.streams import Streams, Terminal
 from sandboxd_client import Denial, Result
 from sandboxd_client._text import printable
@@ -28,16 +28,28 @@ class Command:
     timeout: float | None = None
     merge_stderr: bool = False
     terminal: Terminal | None = None
+    inherit_env: bool = True
+    wraps: "Command | None" = None
+    """What the caller asked for, if this command only starts that. Denials are about it."""
 
 
 class Execution:
-    def __init__(self, sandbox: Sandbox, command: Command, streamed: bool = False) -> None:
-        self._sandbox, self._command = sandbox, command
+    def __init__(
+        self,
+        sandbox: Sandbox,
+        command: Command,
+        streamed: bool = False,
+        keep: int | None = None,
+        role: Role = "command",
+    ) -> None:
+        """`keep` stands in for the policy's `limits.output`."""
+        self._sandbox, self._command, self._role = sandbox, command, role
+        self._begun = asyncio.Event()
         self._cwd = os.path.join(os.fsencode(sandbox.resolved.places.start), command.cwd).rstrip(b"/") or b"/"
         self._stop: asyncio.Future[str] = asyncio.get_running_loop().create_future()
         self._running_on: Runner | None = None
         self._early_signals: list[int] = []
-        self.output = Output(None if streamed else sandbox.resolved.limits.output)
+        self.output = Output(None if streamed else keep or sandbox.resolved.limits.output)
         self.streams = Streams(self.output)
 
     @property
@@ -59,12 +71,23 @@ class Execution:
             if not self._running_on.channel.closed:  # it is still taking long arguments
                 asyncio.get_running_loop().call_later(0.005, self.send_signal, number)
 
+    async def type(self, keys: bytes) -> None:
+        await self._begun.wait()
+        await self.streams.type(keys)
+
+    async def complete(self, stdin: AsyncIterable[bytes] | None = None) -> Result:
+        """Like `run`, for a caller that may be cancelled."""
+        try:
+            return await asyncio.shield(self._sandbox.own(self.run(stdin)))
+        finally:
+            self.stop()
+
     async def run(self, stdin: AsyncIterable[bytes] | None = None) -> Result:
         sandbox = self._sandbox
         limits = [limit for limit in (self._command.timeout, sandbox.resolved.limits.timeout) if limit]
         timer = asyncio.get_running_loop().call_later(min(limits), self.stop, "timeout") if limits else None
         try:
-            async with sandbox.in_use() as observed:
+            async with sandbox.in_use(self._role) as observed:
                 kills = sandbox.limiter.memory_kills()
                 code, ending = await self._run(stdin)
                 if code and ending != "timeout" and sandbox.limiter.memory_kills() > kills:
@@ -75,6 +98,7 @@ class Execution:
         finally:
             if timer:
                 timer.cancel()
+            self._begun.set()
             self.output.end()
 
     async def _run(self, stdin: AsyncIterable[bytes] | None) -> tuple[int, str]:
@@ -109,12 +133,14 @@ class Execution:
     async def _start(self, runner: Runner, stdin: AsyncIterable[bytes] | None) -> asyncio.Future[Reply | None]:
         command, terminal = self._command, self._command.terminal
         fds = await self.streams.open(runner.channel, stdin is not None, terminal, command.merge_stderr)
-        env = {**self._sandbox.environment, b"PWD": os.path.normpath(self._cwd), **command.env}
+        inherited = self._sandbox.environment if command.inherit_env else {}
+        env = {**inherited, b"PWD": os.path.normpath(self._cwd), **command.env}
         tty = min(terminal.streams, default=None) if terminal else None
         runner.channel.send(("spawn", list(command.argv), self._cwd, env, tty, len(fds) == 3), fds)
         ended = runner.channel.expect()
         self.streams.handed_over(stdin)
         self._running_on = runner
+        self._begun.set()
         while self._early_signals:
             self.send_signal(self._early_signals.pop(0))
         return ended
@@ -135,8 +161,9 @@ class Execution:
         # A command that succeeds may well be printing an old error, as grep or cat would.
         one_stream = self._command.merge_stderr or self._command.terminal
         evidence = [stderr, stdout] if code or one_stream else [stderr]
-        cwd, home = os.fsdecode(self._cwd), self._sandbox.resolved.places.home
-        found = observed + denials.infer(evidence, self._command.argv, cwd, home, self._sandbox.protection)
+        asked = self._command.wraps or self._command
+        cwd, home = os.fsdecode(asked.cwd if self._command.wraps else self._cwd), self._sandbox.resolved.places.home
+        found = observed + denials.infer(evidence, asked.argv, cwd, home, self._sandbox.protection)
         found = denials.distinct(found)
         if self.output.streamed:
             return Result(code, ending, b"", b"", False, found)

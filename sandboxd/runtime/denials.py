@@ -1,5 +1,7 @@
 """Infers denials from a command's error messages. A path is blamed on the sandbox only if the policy refuses it."""
 
+import dataclasses
+import errno
 import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -59,6 +61,20 @@ def infer(outputs: Iterable[bytes], argv: Sequence[bytes], cwd: str, home: str, 
                 found.append(denial)
                 break
     return found
+
+
+def of_file_error(error: OSError, action: Action, name: str, protection: Protection) -> Denial | None:
+    """For a file operation of our own, whose error is no hearsay."""
+    if error.errno not in (errno.EROFS, errno.EACCES, errno.ENOENT, errno.EBUSY):
+        return None
+    disk = Disk()
+    missing_file = error.errno == errno.ENOENT and judge(protection, "read", name, disk).allowed
+    verdict = judge(protection, action, name, disk)
+    if verdict.allowed or missing_file or verdict.rule.access is Access.CACHE:
+        return None
+    if verdict.rule.access is Access.TEMP and (error.errno != errno.ENOENT or not disk.kind(verdict.path)):
+        return None
+    return dataclasses.replace(from_verdict(action, verdict), observed=True)
 
 
 def from_verdict(kind: str, verdict: Verdict) -> Denial:

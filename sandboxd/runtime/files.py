@@ -8,39 +8,40 @@ import os
 import stat
 from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator
 
-from sandboxd.backends.channel import ChannelClosedError
+from sandboxd.backends.channel import ChannelClosedError, Reply
+from sandboxd.policy.disk import within
 from sandboxd.runtime.sandbox import Sandbox
-from sandboxd_client import SandboxLostError
+from sandboxd_client import Denial, SandboxLostError
 
 CHUNK_BYTES = 1 << 20
 
 
+class QuarantinedError(PermissionError):
+    """The file that was written is a protected name, and has been moved away."""
+
+    def __init__(self, denial: Denial) -> None:
+        super().__init__(errno.EACCES, f"{denial.rule}. {denial.advice}")
+        self.denial = denial
+
+
+def absolute(sandbox: Sandbox, path: bytes) -> bytes:
+    return os.path.join(os.fsencode(sandbox.resolved.places.start), path) if path else b""
+
+
 @contextlib.asynccontextmanager
-async def opened(sandbox: Sandbox, path: bytes, flags: int) -> AsyncIterator[io.FileIO]:
+async def opened(sandbox: Sandbox, path: bytes, flags: int, unlink: bool = False) -> AsyncIterator[io.FileIO]:
     """A regular file. A pipe or a device is refused, since it could keep a reader waiting for ever."""
-    path = os.path.join(os.fsencode(sandbox.resolved.places.start), path) if path else b""
-    async with sandbox.in_use(reports=False) as observed:
+    path = absolute(sandbox, path)
+    async with _touching(sandbox, path, bool(flags & os.O_WRONLY)):
+        (fd,) = (await _ask(sandbox, "open", path, flags, unlink)).checked(fds=1).fds
         try:
-            runner = await sandbox.runners.take()
-            try:
-                (fd,) = (await runner.channel.request(("open", path, flags))).checked(fds=1).fds
-            finally:
-                sandbox.runners.give_back(runner)
-        except ChannelClosedError:
-            sandbox.raise_if_closed()
-            raise SandboxLostError("a command killed the process that was opening the file") from None
-        try:
-            if not stat.S_ISREG(mode := os.fstat(fd).st_mode):
-                is_folder = stat.S_ISDIR(mode)
-                raise OSError(
-                    *((errno.EISDIR, "Is a directory") if is_folder else (errno.EINVAL, "Not a regular file"))
-                )
+            if stat.S_ISDIR(mode := os.fstat(fd).st_mode):
+                raise OSError(errno.EISDIR, "Is a directory")
+            if not stat.S_ISREG(mode):
+                raise OSError(errno.EINVAL, "Not a regular file")
             yield io.FileIO(fd, "w" if flags & os.O_WRONLY else "r", closefd=False)
         finally:
             os.close(fd)
-    for denial in observed:
-        if denial.kind == "write" and denial.target == os.path.realpath(os.fsdecode(path)):
-            raise PermissionError(errno.EACCES, f"{denial.rule}. {denial.advice}")
 
 
 async def read(sandbox: Sandbox, path: bytes) -> AsyncGenerator[bytes, None]:
@@ -57,3 +58,40 @@ async def write(sandbox: Sandbox, path: bytes, chunks: AsyncIterable[bytes]) -> 
             rest = memoryview(data)
             while rest:
                 rest = rest[await asyncio.to_thread(file.write, rest) :]
+
+
+async def replace(sandbox: Sandbox, path: bytes, data: bytes, expected: tuple[int, int, int] | None = None) -> None:
+    """As `guest.files.replace`."""
+    path = absolute(sandbox, path)
+    async with _touching(sandbox, path, writes=True):
+        # The runner finishes whatever happens to this call, so the sandbox must count as live until then.
+        asking = asyncio.ensure_future(_ask(sandbox, "replace", path, data, expected))
+        try:
+            (await asyncio.shield(asking)).checked()
+        finally:
+            await asyncio.wait([asking])
+
+
+@contextlib.asynccontextmanager
+async def _touching(sandbox: Sandbox, path: bytes, writes: bool) -> AsyncIterator[None]:
+    async with sandbox.in_use("file") as observed:
+        yield
+    for denial in observed if writes else ():
+        if denial.kind == "write" and within(os.path.realpath(os.fsdecode(path)), denial.target):
+            sandbox.observed.withdraw(denial)
+            raise QuarantinedError(denial)
+
+
+async def _ask(sandbox: Sandbox, *request: object) -> Reply:
+    try:
+        runner = await sandbox.runners.take()
+        try:
+            reply = await runner.channel.request(request)
+        except BaseException:
+            runner.channel.close()
+            raise
+    except ChannelClosedError:
+        sandbox.raise_if_closed()
+        raise SandboxLostError("a command killed the process that was working on the file") from None
+    sandbox.runners.give_back(runner)
+    return reply

@@ -21,6 +21,10 @@ class Observed:
                 [denial, *found] if denial.kind == "write" and len(found) >= MAX_DENIALS else [*found, denial]
             )
 
+    def withdraw(self, denial: Denial) -> None:
+        """For one that its own call has reported in another way."""
+        self._waiting = [other for other in self._waiting if other != denial]
+
     def take(self) -> list[Denial]:
         """Those that no call has had."""
         found, self._waiting = self._waiting, []

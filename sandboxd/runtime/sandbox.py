@@ -6,9 +6,9 @@ import logging
 import os
 import secrets
 import time
-from collections.abc import AsyncIterator, Callable, Coroutine
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal, TypeVar
 
 from sandboxd.backends.bubblewrap.backend import Bubblewrap, Cell
 from sandboxd.backends.channel import Channel, ChannelClosedError
@@ -28,6 +28,9 @@ from sandboxd_client._locations import Locations
 
 PAUSE_SECONDS = 0.005  # between two looks that events cause, so that one busy sandbox cannot keep the daemon busy
 
+Role = Literal["command", "job", "file"]
+"""A command's result carries the denials that are observed. A job is no call, and does not keep its sandbox open."""
+_T = TypeVar("_T")
 _log = logging.getLogger(__name__)
 
 
@@ -58,10 +61,11 @@ class Sandbox:
         self.lost: str | None = None
         """Why it closed, unless it was asked to."""
         self.observed = Observed()
+        self._last_words: list[Callable[[], object]] = []
         self._live = 0
         self._guarding = asyncio.Lock()
         self._reaction: asyncio.Task[None] | None = None
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._tasks: set[asyncio.Task[Any]] = set()
 
     @property
     def live(self) -> bool:
@@ -118,6 +122,8 @@ class Sandbox:
             _log.exception("cannot clear up after the sandbox %s", self.id)
         finally:
             self._on_closed(self)
+            while self._last_words:
+                self._last_words.pop()()
 
     def lose(self, reason: str) -> None:
         if not self.ending:
@@ -134,25 +140,34 @@ class Sandbox:
         if self.ending:
             raise SandboxNotFoundError(f"the sandbox {self.id} is closed")
 
+    def at_close(self, callback: Callable[[], object]) -> None:
+        self._last_words.append(callback)
+
+    @contextlib.contextmanager
+    def called(self) -> Iterator[None]:
+        """A sandbox does not expire during a call."""
+        self.calls += 1
+        try:
+            yield
+        finally:
+            self.calls -= 1
+            self.last_used = time.monotonic()
+
     @contextlib.asynccontextmanager
-    async def in_use(self, reports: bool = True) -> AsyncIterator[list[Denial]]:
+    async def in_use(self, role: Role) -> AsyncIterator[list[Denial]]:
         """Surrounds all that can write inside, so that the guard knows whose a new file may be.
 
         It gives the denials that are observed meanwhile; the list is whole once the block has been left.
         """
-        self.calls += 1
-        try:
+        with contextlib.nullcontext() if role == "job" else self.called():
             await self._check(thorough=True)
             self.raise_if_closed()
             self._enter()
-            with self.observed.collecting(reports) as observed:
+            with self.observed.collecting(reports=role == "command") as observed:
                 try:
                     yield observed
                 finally:
                     await self._leave()
-        finally:
-            self.calls -= 1
-            self.last_used = time.monotonic()
 
     def _enter(self) -> None:
         self._live += 1
@@ -161,10 +176,19 @@ class Sandbox:
 
     async def _leave(self) -> None:
         self.network.catch_up()
-        await self._check(thorough=False)
+        if self._guarding.locked() or self.ending or self.guard.is_stale(thorough=False):
+            await asyncio.shield(self.own(self._leave_after_repair()))
+        else:
+            self._count_out()
+
+    async def _leave_after_repair(self) -> None:
+        await self._repair(thorough=False)
         if self.ending:  # it stays live for the last sweep, whose denials belong to this call
-            await asyncio.shield(self.ending)
-            return
+            await self.ending
+        else:
+            self._count_out()
+
+    def _count_out(self) -> None:
         self._live -= 1
         if not self._live:
             self._journal.set_live(False)
@@ -180,7 +204,7 @@ class Sandbox:
         self._live += 1
         self.own(until_gone())
 
-    def own(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+    def own(self, work: Coroutine[Any, Any, _T]) -> asyncio.Task[_T]:
         """Runs work that ends by itself once the sandbox has closed."""
         self._tasks.add(task := asyncio.create_task(work))
         task.add_done_callback(self._tasks.discard)
@@ -199,6 +223,10 @@ class Sandbox:
             self._reaction = self.own(follow())
 
     async def _check(self, thorough: bool) -> None:
+        if self._guarding.locked() or (not self.ending and self.guard.is_stale(thorough)):
+            await asyncio.shield(self.own(self._repair(thorough)))  # half a repair would pass for a whole one
+
+    async def _repair(self, thorough: bool) -> None:
         async with self._guarding:
             try:
                 if not self.ending and self.guard.is_stale(thorough):

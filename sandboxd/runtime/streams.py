@@ -51,6 +51,17 @@ class Streams:
             os.set_blocking(self._input, False)
             self._feeder = asyncio.create_task(self._feed(self._input, stdin, typed))
 
+    async def type(self, keys: bytes) -> None:
+        """Writes to the terminal, if the command still has one."""
+        if self._terminal is not None:
+            fd = os.dup(self._terminal)
+            try:
+                with contextlib.suppress(OSError):
+                    await _write(fd, keys)
+            finally:
+                asyncio.get_running_loop().remove_writer(fd)
+                os.close(fd)
+
     def resize(self, size: tuple[int, int]) -> None:
         if self._terminal is not None and all(size):
             with contextlib.suppress(termios.error):

@@ -16,6 +16,8 @@ from sandboxd.runtime.runtime import Runtime
 from sandboxd.runtime.sandbox import Sandbox
 from sandboxd.server import wire
 from sandboxd.server.status import Context, FileError, reports_errors
+from sandboxd.tools.description import describe
+from sandboxd.tools.toolbox import Toolbox, menu
 from sandboxd_client import InvalidRequestError, SandboxdError
 from sandboxd_client._text import encodable
 from sandboxd_client._v1 import sandbox_pb2 as pb
@@ -28,6 +30,7 @@ CANCEL_NEWS_SECONDS = 0.005  # for a cancel to follow the end of input that it c
 class Service:
     def __init__(self, runtime: Runtime, stop: asyncio.Event, on_demand: bool) -> None:
         self._runtime, self._stop, self._on_demand = runtime, stop, on_demand
+        self._toolboxes: dict[str, Toolbox] = {}
         self._streamed: dict[str, Execution] = {}
 
     @reports_errors
@@ -122,6 +125,20 @@ class Service:
                 pass
             raise
         return pb.WriteFileResponse()
+
+    @reports_errors
+    async def ListTools(self, request: pb.ListToolsRequest, _: Context) -> pb.ListToolsResponse:
+        text = describe(self._runtime.find(request.sandbox_id).resolved)
+        return pb.ListToolsResponse(tools=map(wire.tool_message, menu()), sandbox_description=text)
+
+    @reports_errors
+    async def CallTool(self, request: pb.CallToolRequest, _: Context) -> pb.CallToolResponse:
+        sandbox = self._runtime.find(request.sandbox_id)
+        if sandbox.id not in self._toolboxes:
+            self._toolboxes[sandbox.id] = Toolbox(sandbox)
+            sandbox.at_close(lambda: self._toolboxes.pop(sandbox.id))
+        with sandbox.called():
+            return wire.tool_result_message(await self._toolboxes[sandbox.id].call(request.name, request.input_json))
 
     @reports_errors
     async def GetStatus(self, request: pb.GetStatusRequest, _: Context) -> pb.GetStatusResponse:

@@ -11,7 +11,7 @@ from sandboxd.policy.resolve import Caller
 from sandboxd.runtime.command import SHELL, Command
 from sandboxd.runtime.sandbox import Sandbox
 from sandboxd.runtime.streams import Terminal
-from sandboxd_client import Denial, InvalidRequestError, PolicyError, Result
+from sandboxd_client import Denial, InvalidRequestError, PolicyError, Result, Tool, ToolResult
 from sandboxd_client._text import encodable
 from sandboxd_client._v1 import sandbox_pb2 as pb
 
@@ -127,4 +127,20 @@ def sandbox_message(sandbox: Sandbox) -> pb.Sandbox:
         dropped_env=map(encodable, resolved.dropped),
         busy=sandbox.live,
         ports=sandbox.network.gateway.published,
+    )
+
+
+def tool_message(tool: Tool) -> pb.Tool:
+    schema = json.dumps(tool.input_schema)
+    return pb.Tool(name=tool.name, description=tool.description, input_schema_json=schema, read_only=tool.read_only)
+
+
+def tool_result_message(result: ToolResult) -> pb.CallToolResponse:
+    return pb.CallToolResponse(
+        text=encodable(result.text),
+        is_error=result.is_error,
+        denials=map(denial_message, result.denials),
+        exit_code=result.exit_code,
+        image=result.image,
+        media_type=result.media_type,
     )

@@ -286,6 +286,58 @@ class WriteFileResponse(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
 
+class Tool(_message.Message):
+    __slots__ = ("name", "description", "input_schema_json", "read_only")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    DESCRIPTION_FIELD_NUMBER: _ClassVar[int]
+    INPUT_SCHEMA_JSON_FIELD_NUMBER: _ClassVar[int]
+    READ_ONLY_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    description: str
+    input_schema_json: str
+    read_only: bool
+    def __init__(self, name: _Optional[str] = ..., description: _Optional[str] = ..., input_schema_json: _Optional[str] = ..., read_only: bool = ...) -> None: ...
+
+class ListToolsRequest(_message.Message):
+    __slots__ = ("sandbox_id",)
+    SANDBOX_ID_FIELD_NUMBER: _ClassVar[int]
+    sandbox_id: str
+    def __init__(self, sandbox_id: _Optional[str] = ...) -> None: ...
+
+class ListToolsResponse(_message.Message):
+    __slots__ = ("tools", "sandbox_description")
+    TOOLS_FIELD_NUMBER: _ClassVar[int]
+    SANDBOX_DESCRIPTION_FIELD_NUMBER: _ClassVar[int]
+    tools: _containers.RepeatedCompositeFieldContainer[Tool]
+    sandbox_description: str
+    def __init__(self, tools: _Optional[_Iterable[_Union[Tool, _Mapping]]] = ..., sandbox_description: _Optional[str] = ...) -> None: ...
+
+class CallToolRequest(_message.Message):
+    __slots__ = ("sandbox_id", "name", "input_json")
+    SANDBOX_ID_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    INPUT_JSON_FIELD_NUMBER: _ClassVar[int]
+    sandbox_id: str
+    name: str
+    input_json: str
+    def __init__(self, sandbox_id: _Optional[str] = ..., name: _Optional[str] = ..., input_json: _Optional[str] = ...) -> None: ...
+
+class CallToolResponse(_message.Message):
+    __slots__ = ("text", "is_error", "denials", "exit_code", "image", "media_type")
+    TEXT_FIELD_NUMBER: _ClassVar[int]
+    IS_ERROR_FIELD_NUMBER: _ClassVar[int]
+    DENIALS_FIELD_NUMBER: _ClassVar[int]
+    EXIT_CODE_FIELD_NUMBER: _ClassVar[int]
+    IMAGE_FIELD_NUMBER: _ClassVar[int]
+    MEDIA_TYPE_FIELD_NUMBER: _ClassVar[int]
+    text: str
+    is_error: bool
+    denials: _containers.RepeatedCompositeFieldContainer[Denial]
+    exit_code: int
+    image: bytes
+    media_type: str
+    def __init__(self, text: _Optional[str] = ..., is_error: bool = ..., denials: _Optional[_Iterable[_Union[Denial, _Mapping]]] = ..., exit_code: _Optional[int] = ..., image: _Optional[bytes] = ..., media_type: _Optional[str] = ...) -> None: ...
+
 class GetStatusRequest(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...

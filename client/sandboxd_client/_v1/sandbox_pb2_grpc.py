@@ -80,6 +80,16 @@ class SandboxServiceStub(object):
                 request_serializer=sandboxd_dot_v1_dot_sandbox__pb2.WriteFileRequest.SerializeToString,
                 response_deserializer=sandboxd_dot_v1_dot_sandbox__pb2.WriteFileResponse.FromString,
                 _registered_method=True)
+        self.ListTools = channel.unary_unary(
+                '/sandboxd.v1.SandboxService/ListTools',
+                request_serializer=sandboxd_dot_v1_dot_sandbox__pb2.ListToolsRequest.SerializeToString,
+                response_deserializer=sandboxd_dot_v1_dot_sandbox__pb2.ListToolsResponse.FromString,
+                _registered_method=True)
+        self.CallTool = channel.unary_unary(
+                '/sandboxd.v1.SandboxService/CallTool',
+                request_serializer=sandboxd_dot_v1_dot_sandbox__pb2.CallToolRequest.SerializeToString,
+                response_deserializer=sandboxd_dot_v1_dot_sandbox__pb2.CallToolResponse.FromString,
+                _registered_method=True)
         self.GetStatus = channel.unary_unary(
                 '/sandboxd.v1.SandboxService/GetStatus',
                 request_serializer=sandboxd_dot_v1_dot_sandbox__pb2.GetStatusRequest.SerializeToString,
@@ -168,6 +178,21 @@ class SandboxServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ListTools(self, request, context):
+        """Lists the tools to offer a model, and describes what the sandbox allows.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def CallTool(self, request, context):
+        """Runs a model's tool call. A denial, a timeout, a failed command, an unknown tool and bad input are all responses
+        with `is_error`; only a sandbox that is gone is an error status. Cancelling kills the command, but not a job.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def GetStatus(self, request, context):
         """Describes the daemon.
         """
@@ -236,6 +261,16 @@ def add_SandboxServiceServicer_to_server(servicer, server):
                     servicer.WriteFile,
                     request_deserializer=sandboxd_dot_v1_dot_sandbox__pb2.WriteFileRequest.FromString,
                     response_serializer=sandboxd_dot_v1_dot_sandbox__pb2.WriteFileResponse.SerializeToString,
+            ),
+            'ListTools': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListTools,
+                    request_deserializer=sandboxd_dot_v1_dot_sandbox__pb2.ListToolsRequest.FromString,
+                    response_serializer=sandboxd_dot_v1_dot_sandbox__pb2.ListToolsResponse.SerializeToString,
+            ),
+            'CallTool': grpc.unary_unary_rpc_method_handler(
+                    servicer.CallTool,
+                    request_deserializer=sandboxd_dot_v1_dot_sandbox__pb2.CallToolRequest.FromString,
+                    response_serializer=sandboxd_dot_v1_dot_sandbox__pb2.CallToolResponse.SerializeToString,
             ),
             'GetStatus': grpc.unary_unary_rpc_method_handler(
                     servicer.GetStatus,
@@ -497,6 +532,60 @@ class SandboxService(object):
             '/sandboxd.v1.SandboxService/WriteFile',
             sandboxd_dot_v1_dot_sandbox__pb2.WriteFileRequest.SerializeToString,
             sandboxd_dot_v1_dot_sandbox__pb2.WriteFileResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListTools(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/sandboxd.v1.SandboxService/ListTools',
+            sandboxd_dot_v1_dot_sandbox__pb2.ListToolsRequest.SerializeToString,
+            sandboxd_dot_v1_dot_sandbox__pb2.ListToolsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def CallTool(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/sandboxd.v1.SandboxService/CallTool',
+            sandboxd_dot_v1_dot_sandbox__pb2.CallToolRequest.SerializeToString,
+            sandboxd_dot_v1_dot_sandbox__pb2.CallToolResponse.FromString,
             options,
             channel_credentials,
             insecure,

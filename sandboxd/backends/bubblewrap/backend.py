@@ -10,7 +10,7 @@ from typing import Any
 from sandboxd.backends.bubblewrap import bwrap, seccomp
 from sandboxd.backends.bubblewrap.jobs import Job, Mounter
 from sandboxd.backends.bubblewrap.plan import Plan
-from sandboxd.backends.channel import ChannelClosedError, Reply
+from sandboxd.backends.channel import ChannelClosedError, Reply, close_all
 from sandboxd.guest import landlock
 from sandboxd.policy.resolve import Resolved
 from sandboxd.policy.rules import Access
@@ -34,12 +34,31 @@ class Cell:
 
     async def ask(self, *request: Any, fd: int | None = None, seconds: float = ANSWER_SECONDS) -> Reply:
         """A guest that does not answer in time is cut off, which ends its sandbox."""
+
+        async def exchange(fds: list[int]) -> Reply | None:
+            try:
+                async with asyncio.timeout(seconds), self._turn:
+                    return await self.channel.request(request, fds)
+            except (TimeoutError, ChannelClosedError):
+                self.channel.close()
+                return None
+            finally:
+                close_all(fds)
+
+        def discard(task: asyncio.Task[Reply | None]) -> None:
+            if not task.cancelled() and (unwanted := task.result()):
+                close_all(unwanted.fds)
+
+        # It outlasts a cancelled caller, or its reply would arrive unasked and end the sandbox.
+        asking = asyncio.create_task(exchange([] if fd is None else [os.dup(fd)]))
         try:
-            async with asyncio.timeout(seconds), self._turn:
-                return await self.channel.request(request, () if fd is None else (fd,))
-        except TimeoutError:
-            self.channel.close()
-            raise ChannelClosedError from None
+            reply = await asyncio.shield(asking)
+        except asyncio.CancelledError:
+            asking.add_done_callback(discard)
+            raise
+        if reply is None:
+            raise ChannelClosedError
+        return reply
 
     async def new_socket(self, family: int) -> socket.socket:
         """A TCP socket in the sandbox's network."""

@@ -1,0 +1,85 @@
+"""Puts what happened into words for a model."""
+
+import contextlib
+import dataclasses
+import itertools
+import os
+import re
+
+from sandboxd.runtime import denials, files
+from sandboxd.runtime.sandbox import Sandbox
+from sandboxd_client import Denial, ToolResult
+from sandboxd_client._explain import explain_denial
+from sandboxd_client._text import printable
+
+SHOWN_BYTES = 30_000  # about 8,000 tokens
+SAVED_BYTES = 16 << 20  # of one output, head and tail
+SAVED_FILES = 8  # then their names are used again, since /tmp is memory
+MAX_EXPLAINED = 5
+
+_ESCAPES = re.compile(r"\x1b(?:\[[0-?]{0,64}[ -/]{0,8}[@-~]|\][^\x07\x1b]{0,2048}(?:\x07|\x1b\\)|[=>])")
+_DO_NOT_RETRY = (
+    "The sandbox's policy refuses this, so trying again or another way will not help. "
+    "Work within the policy, or tell the user what you need; only they can grant it."
+)
+
+
+class ToolError(Exception):
+    """The call cannot be done. The message says what the model should do instead."""
+
+    def __init__(self, text: str, denial: Denial | None = None) -> None:
+        super().__init__(text)
+        self.denials = [denial] if denial else []
+
+
+def file_error(sandbox: Sandbox, error: OSError, verb: str, path: str, hint: str = "") -> ToolError:
+    if isinstance(error, files.QuarantinedError):
+        return ToolError(f"Cannot {verb} {path}.", error.denial)
+    name = os.fsdecode(files.absolute(sandbox, os.fsencode(path)))
+    denial = denials.of_file_error(error, "write" if verb in ("write", "edit") else "read", name, sandbox.protection)
+    return ToolError(f"Cannot {verb} {path}: {error.strerror}.{'' if denial or not hint else ' ' + hint}", denial)
+
+
+def with_denials(result: ToolResult, found: list[Denial]) -> ToolResult:
+    if not found:
+        return result
+    lines = [". ".join(filter(None, explain_denial(denial))) for denial in found[:MAX_EXPLAINED]]
+    text = "\n".join([result.text, *(f"sandboxd: {printable(line)}" for line in lines), _DO_NOT_RETRY])
+    return dataclasses.replace(result, text=text, is_error=True, denials=found)
+
+
+def plain(output: bytes) -> str:
+    """Output as text, without a terminal's colours and titles."""
+    return _ESCAPES.sub("", output.decode(errors="replace"))
+
+
+class Overflow:
+    """Shortens long output, and saves the whole of it inside the sandbox."""
+
+    def __init__(self, sandbox: Sandbox) -> None:
+        self._sandbox = sandbox
+        self._paths = [f"/tmp/sandboxd-{sandbox.id}-{number}.txt" for number in range(1, SAVED_FILES + 1)]
+        self._next = itertools.cycle(self._paths)
+        self._shown = min(SHOWN_BYTES, sandbox.resolved.limits.output or SHOWN_BYTES)
+
+    async def fit(self, output: bytes, omitted: int = 0) -> str:
+        """`omitted` counts the bytes that are already missing from the middle."""
+        if len(output) <= self._shown:
+            return plain(output)
+        head, tail = output[: self._shown // 2], output[len(output) - self._shown // 2 :]
+        head, tail = head.rpartition(b"\n")[0] or head, tail[:-1].partition(b"\n")[2] + tail[-1:]
+        tail = tail if len(tail) > self._shown // 4 else output[len(output) - self._shown // 2 :]
+        try:
+            await files.replace(self._sandbox, os.fsencode(path := next(self._next)), output)
+            saved = f"Its first and last {len(output) // 2:,} bytes are" if omitted else "All of it is"
+            saved = f"{saved} in {path} (use read or grep on it)"
+        except OSError as error:
+            saved = f"It could not be saved: {error.strerror}"
+        cut = len(output) + omitted - len(head) - len(tail)
+        return f"{plain(head)}\n[... {cut:,} bytes of output cut here. {saved} ...]\n{plain(tail)}"
+
+    def remove(self) -> None:
+        """Only Full Access shares the host's /tmp."""
+        for path in () if self._sandbox.resolved.confined else self._paths:
+            with contextlib.suppress(OSError):
+                os.unlink(path)
