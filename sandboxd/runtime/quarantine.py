@@ -56,6 +56,7 @@ def remove(path: str, rule: Rule, quarantine: str) -> Denial | None:
             kept = os.path.join(holder, name)
             try:
                 os.makedirs(holder, 0o700)
+                reopen(os.path.join(parent(path), harmless))  # a folder moves only if it is writable
                 _move(f"{folder}/{harmless}", kept)
             except (OSError, RecursionError):
                 kept = os.path.join(parent(path), harmless)
