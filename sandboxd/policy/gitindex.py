@@ -89,8 +89,9 @@ class _Index:
                 length = flags & 0xFFF
                 end = data.index(0, start) if length == 0xFFF else start + max(length - len(kept), 0)
                 name = kept + data[start:end]
-                if len(name) > 1 << 16 or data[end]:  # git would read on past the name's stated length
-                    raise OSError("a path in it is too long, or has no end")
+                # Git trusts the stated length, and would take whatever lies beyond it in memory for the name.
+                if len(name) > 1 << 16 or data[end] or length < min(len(kept), 0xFFF):
+                    raise OSError("a path in it is too long, or is not as long as it says")
                 if not kept:
                     self._whole[number] = at
                 found.append((name, data[at + 26] >> 4 == 0o16))

@@ -91,3 +91,14 @@ def test_tables_of_offsets_are_accepted_only_if_they_are_true(tmp_path, version,
     (tmp_path / ".git/index").write_bytes(data)
     with pytest.raises(OddIndexError, match="offsets disagree"):
         repository.found()
+
+
+@pytest.mark.parametrize("damaged", [b"\0\1\1b\0", b"\0\4\1bc"], ids=["shorter than its prefix", "with no end"])
+def test_a_name_that_belies_its_length_is_refused(tmp_path, damaged):
+    fields = bytes(26) + b"\xe0" + bytes(33)
+    start = b"DIRC\0\0\0\4\0\0\0\2" + fields + b"\0\4\0ab/a\0" + fields
+    (tmp_path / "index").write_bytes(start + b"\0\4\1b\0" + bytes(20))
+    assert gitlinks(Disk(), str(tmp_path), 20) == ["ab/a", "ab/b"]
+    (tmp_path / "index").write_bytes(start + damaged + bytes(20))
+    with pytest.raises(OddIndexError, match="not as long as it says"):
+        gitlinks(Disk(), str(tmp_path), 20)
