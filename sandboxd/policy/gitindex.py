@@ -9,14 +9,14 @@ import errno
 import mmap
 import os
 import struct
-import time
 from collections.abc import Iterator
+from hashlib import sha256
 
-from sandboxd.policy.disk import Disk, Stamp, child
+from sandboxd.policy.disk import Disk, child
 
 MAX_INDEX_BYTES = 512 << 20  # about five million files
-_SETTLED_NS = 50_000_000  # a younger file could change again within its timestamp's tick
-_known: dict[str, tuple[list[tuple[str, Stamp | None]], list[str]]] = {}
+_known: dict[str, tuple[dict[str, bytes], list[str]]] = {}
+"""By digests and not by timestamps, which a write through a memory map can leave as they were."""
 
 
 class OddIndexError(OSError):
@@ -35,17 +35,16 @@ def gitlinks(disk: Disk, git_folder: str, hash_size: int) -> list[str]:
 
 
 def _gitlinks(disk: Disk, git_folder: str, hash_size: int) -> list[str]:
-    stamps, paths = _known.get(git_folder, ([], []))
-    if stamps and all(disk.depend_on(file) == stamp for file, stamp in stamps):
+    digests, paths = _known.get(git_folder, ({}, []))
+    if digests and all(sha256(disk.read(file, MAX_INDEX_BYTES)).digest() == digests[file] for file in digests):
         return paths
-    stamps = []
+    digests = {}
 
     def read(name: str) -> _Index:
-        file = child(git_folder, name)
-        stamps.append((file, disk.depend_on(file)))
-        return _Index(disk.read(file, MAX_INDEX_BYTES), hash_size)
+        data = disk.read(file := child(git_folder, name), MAX_INDEX_BYTES)
+        digests[file] = sha256(data).digest()
+        return _Index(data, hash_size)
 
-    started = time.time_ns()
     index = read("index")
     entries = index.entries()
     names = [name for name, is_gitlink in entries if is_gitlink]
@@ -59,8 +58,7 @@ def _gitlinks(disk: Disk, git_folder: str, hash_size: int) -> list[str]:
     paths = sorted({os.fsdecode(name.partition(b"\0")[0]) for name in names} - {""})
     if len(_known) > 256:
         _known.clear()
-    if all(stamp is None or stamp[-1] < started - _SETTLED_NS for _, stamp in stamps):
-        _known[git_folder] = stamps, paths
+    _known[git_folder] = digests, paths
     return paths
 
 

@@ -1,6 +1,7 @@
 """A Disk that notices when anything that was looked at changes."""
 
 import asyncio
+import contextlib
 import errno
 import os
 import threading
@@ -13,7 +14,7 @@ from sandboxd.policy.disk import Disk, Stamp, child, parent, stamp
 from sandboxd_client._errors import SetupError
 
 _RENAMES = flags.CREATE | flags.DELETE | flags.MOVED_FROM | flags.MOVED_TO
-_EVENTS = _RENAMES | flags.CLOSE_WRITE | flags.ONLYDIR
+_EVENTS = _RENAMES | flags.CLOSE_WRITE
 _FIX = "Raise the sysctl fs.inotify.max_user_{}"
 
 
@@ -60,6 +61,8 @@ class Watcher:
                     disk.notice(*disk.nodes.copy())
                 elif event.name:
                     disk.on_event(folder, child(folder, event.name), bool(event.mask & _RENAMES))
+                elif event.mask & flags.CLOSE_WRITE:  # a file that is watched itself
+                    disk.notice()
 
     def close(self) -> None:
         asyncio.get_running_loop().remove_reader(self._inotify.fileno())
@@ -91,6 +94,13 @@ class WatchedDisk(Disk):
                 raise
         if folder not in self._watches or not kernel.is_local(folder):
             self._polled[folder] = stamp(folder)
+
+    def depend_on(self, path: str) -> Stamp | None:
+        """Watches the file itself: a write through a map of a hard link shows neither in its folder nor its stamp."""
+        if self.kind(real := self.real(path)) == "file" and real not in self._watches:
+            with contextlib.suppress(PermissionError, FileNotFoundError):
+                self._watches[real] = self._watcher.add(self, real)
+        return super().depend_on(path)
 
     def on_event(self, folder: str, path: str, renamed: bool) -> None:
         if renamed and path in self.nodes:

@@ -1,7 +1,7 @@
 """A command can use git, and cannot change what the host's git would run."""
 
 import pytest
-from scenes import attempt, succeeds, write
+from scenes import attempt, python, succeeds, write
 
 COMMIT = "echo x >> README; git commit -qam second"
 GITLINK = "git update-index --add --cacheinfo 160000,$(git rev-parse HEAD),"
@@ -150,6 +150,21 @@ def test_a_repository_that_a_command_puts_in_the_index_is_quarantined(scene, set
     assert [denial.target for denial in result.denials] == [str(scene.ws / "a/sub/.git")]
     scene.host("git status")
     assert list((scene.ws / "a/sub").iterdir()) == []
+
+
+def test_a_gitlink_is_found_though_its_writing_changed_no_timestamp(scene, box):
+    succeeds(box, "git init -q sub; git update-index --add --cacheinfo 100644,$(git rev-parse HEAD:README),sub")
+    code = """import mmap, os, time
+with open("hard", "r+b") as file, mmap.mmap(file.fileno(), 0) as index:
+    index[0] = index[0]  # only a page's first write is stamped
+    print(flush=True)
+    while not os.path.exists("go"): time.sleep(0.01)
+    index[index.find(b"sub") - 36] = 0xE0"""
+    with box.stream(f"ln .git/index hard; {python(code)}") as stream:
+        next(stream)
+        succeeds(box, "true")  # the guard takes in the first write
+        write(scene.ws / "go")
+        assert [denial.target for denial in stream.wait().denials + box.close()] == [str(scene.ws / "sub/.git")]
 
 
 def test_a_gitlink_with_no_repository_cannot_be_given_one(scene):
