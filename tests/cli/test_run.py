@@ -6,6 +6,7 @@ import pytest
 from scenes import SANDBOXD, eventually, write
 
 pytestmark = pytest.mark.usefixtures("shell_env")
+AS_TYPED = ["env", "--default-signal", SANDBOXD]  # a test run in the background would pass on an ignored SIGINT
 
 
 @pytest.mark.parametrize(
@@ -15,7 +16,7 @@ pytestmark = pytest.mark.usefixtures("shell_env")
         (["sh", "-c", "kill -KILL $$", "--json"], 137, b""),
         (["--timeout", "100ms", "--", "sleep", "600"], 124, b"timed out"),
         (["--", "./README"], 126, b"Permission denied"),
-        (["--", "no-such-program"], 127, b"no-such-program"),
+        (["--env", "PATH=/usr/bin", "--", "no-such-program"], 127, b"no-such-program"),
     ],
 )
 def test_it_exits_as_env_or_timeout_would(scene, arguments, code, said):
@@ -53,7 +54,7 @@ def test_output_that_cannot_be_written_is_a_failure(scene):
 def test_a_signal_reaches_the_command_which_may_clear_up(number):
     script = f"trap 'echo caught; exit 5' {number.name[3:]}; echo up; sleep 600 & wait"
     with subprocess.Popen(
-        [SANDBOXD, "run", "--", "sh", "-c", script], stdin=subprocess.PIPE, stdout=subprocess.PIPE
+        [*AS_TYPED, "run", "--timeout", "30s", "--", "sh", "-c", script], stdin=subprocess.PIPE, stdout=subprocess.PIPE
     ) as cli:
         assert cli.stdout.readline() == b"up\n"
         cli.send_signal(number)

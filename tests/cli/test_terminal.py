@@ -14,7 +14,9 @@ class Screen:
         termios.tcsetwinsize(self.slave, (30, 100))
         self.settings, self.seen = termios.tcgetattr(self.slave), b""
         streams = dict.fromkeys(("stdin", "stdout", "stderr"), self.slave)
-        self.process = subprocess.Popen(["setsid", "--ctty", "bash", "-c", script], **streams)
+        self.process = subprocess.Popen(
+            ["env", "--default-signal", "setsid", "--ctty", "bash", "-c", script], **streams
+        )
 
     def type(self, text):
         os.write(self.master, text.encode())

@@ -29,7 +29,7 @@ def sleepers(box):
     ids=lambda value: str(value)[:20],
 )
 def test_a_command_that_fails_is_a_result(box, command, code, ending):
-    result = box.run(command)
+    result = box.run(command, env={"PATH": "/usr/bin"})  # as with env, a closed folder on PATH turns 127 into 126
     assert (result.exit_code, result.ending) == (code, ending)
     assert (b"cannot run" in result.stderr) == (ending == "not_started")
 
