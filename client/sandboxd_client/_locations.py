@@ -18,6 +18,7 @@ class Locations:
         self.start_lock = os.path.join(self.run, "start.lock")
         self.log = os.path.join(self.run, "daemon.log")
         self.sandboxes = os.path.join(state, "sandboxes")
+        self.audit = os.path.join(state, "audit")
         self.caches = os.path.join(state, "caches")
         self.quarantine = os.path.join(state, "quarantine")
 

@@ -66,7 +66,7 @@ def spec(options: SandboxOptions, cwd: Path | None = None) -> pb.SandboxSpec:
     return pb.SandboxSpec(
         workspace=_absolute(workspace) if workspace else b"",
         cwd=start,
-        policy=[_layer(layer) for layer in layers + ([last] if last else [])],
+        policy=[policy_layer(layer) for layer in layers + ([last] if last else [])],
         environment=[name + b"=" + value for name, value in os.environb.items() if name],
         umask=_umask(),
     )
@@ -95,7 +95,7 @@ def _umask() -> int | None:
     return None
 
 
-def _layer(layer: Layer) -> pb.PolicyLayer:
+def policy_layer(layer: Layer) -> pb.PolicyLayer:
     if isinstance(layer, Mapping):
         try:
             return pb.PolicyLayer(json=json.dumps(dict(layer), default=os.fsdecode))

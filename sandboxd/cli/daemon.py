@@ -13,7 +13,7 @@ from sandboxd_client._v1 import sandbox_pb2 as pb
 def serve(arguments: argparse.Namespace) -> int:
     from sandboxd.server import daemon
 
-    daemon.serve(arguments.listen, arguments.on_demand)
+    daemon.serve(arguments.listen, arguments.ceiling, arguments.on_demand)
     return 0
 
 
@@ -26,7 +26,9 @@ def start(arguments: argparse.Namespace) -> int:
 def status(arguments: argparse.Namespace) -> int:
     daemon = Daemon()
     facts = _describe(daemon, daemon.status())
-    text = "\n".join(f"{name}: {value}" for name, value in facts.items() if name != "running")
+    lines = [f"{name}: {value}" for name, value in facts.items() if name not in ("running", "ceilings") and value != ""]
+    lines += [f"ceiling: {path} {digest}" for path, digest in facts.get("ceilings", {}).items()] or ["ceiling: none"]
+    text = "\n".join(map(printable, lines))
     _report(arguments, facts, f"running\n{text}" if facts["running"] else "not running")
     return 0 if facts["running"] else 1
 
@@ -54,6 +56,7 @@ def doctor(arguments: argparse.Namespace) -> int:
 
 def _describe(daemon: Daemon, status: pb.GetStatusResponse | None) -> dict[str, Any]:
     facts = {field.name: getattr(status, field.name) for field in status.DESCRIPTOR.fields} if status else {}
+    facts |= {"ceilings": dict(status.ceilings)} if status else {}
     return {"running": bool(status), "address": daemon.address, **facts}
 
 

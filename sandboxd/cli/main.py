@@ -7,8 +7,9 @@ import sys
 from typing import Any, NoReturn
 
 from sandboxd import imports
+from sandboxd.cli import review
 
-FAILED = 125
+FAILED = 125  # not 2, which a command could have returned
 
 
 class _Parser(argparse.ArgumentParser):
@@ -16,9 +17,8 @@ class _Parser(argparse.ArgumentParser):
         super().__init__(allow_abbrev=False, **options)  # an abbreviation would break when an option is added
 
     def error(self, message: str) -> NoReturn:
-        # Not 2, which a command could have returned.
         self.exit(
-            FAILED,
+            self.get_default("failed") or FAILED,
             f"sandboxd: {ascii(message)[1:-1] if not message.isprintable() else message}. See `{self.prog} --help`\n",
         )
 
@@ -67,11 +67,15 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
     serve = command("serve", "daemon.serve", "run the daemon in the foreground", json=False)
     serve.add_argument("--listen", metavar="ADDRESS", help="unix:PATH, in a folder of mode 0700")
+    serve.add_argument(
+        "--ceiling", metavar="FILE", action="append", default=[], help="a policy that bounds all requests"
+    )
     serve.add_argument("--on-demand", action="store_true", help=argparse.SUPPRESS)
     command("start", "daemon.start", "start the daemon if need be, and print its address")
     command("status", "daemon.status", "say whether the daemon runs; exit 1 if not")
     command("stop", "daemon.stop", "close all sandboxes and end the daemon")
     command("doctor", "daemon.doctor", "try canaries in a real sandbox; exit 1 if a check fails")
+    review.add_commands(commands)
     return parser
 
 
@@ -84,7 +88,10 @@ def main(argv: list[str] | None = None) -> NoReturn:
             os.open(os.devnull, os.O_RDWR)
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     parser = _parser()
-    arguments = parser.parse_args(argv)
+    arguments, unknown = parser.parse_known_args(argv)
+    parser.set_defaults(failed=(failed := getattr(arguments, "failed", FAILED)))
+    if unknown:
+        parser.error(f"unrecognized arguments: {' '.join(unknown)}")
 
     from sandboxd.cli import messages
     from sandboxd_client import SandboxdError
@@ -95,12 +102,12 @@ def main(argv: list[str] | None = None) -> NoReturn:
         sys.exit(0)
     if "handler" not in arguments:
         parser.error("give a command, such as run")
-    module, function = arguments.handler.split(".")
+    module, function = arguments.handler.rsplit(".", 1)
     try:
         code = getattr(importlib.import_module(f"sandboxd.cli.{module}"), function)(arguments)
     except (SandboxdError, OSError) as error:
         messages.say(str(error))
-        code = FAILED
+        code = failed
     except KeyboardInterrupt:
         code = 130
     sys.exit(code)

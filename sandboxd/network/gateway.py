@@ -15,7 +15,7 @@ from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any
 
 from sandboxd.network import proxy, resolver
-from sandboxd.network.outbound import DeniedError, Outbound, dial, family_of, host_socket
+from sandboxd.network.outbound import DeniedError, OnConnect, Outbound, dial, family_of, host_socket
 from sandboxd.network.relay import relay, reset
 from sandboxd.network.upstream import Upstream
 from sandboxd.policy import hosts
@@ -39,10 +39,12 @@ class Gateway:
         rules: NetworkRules,
         inside: Callable[[int], Awaitable[socket.socket]],
         on_denial: Callable[[Denial], None],
+        on_connect: OnConnect,
     ) -> None:
         """`inside` makes a TCP socket of a family in the sandbox's network."""
         self._rules, self._inside, self._on_denial = rules, inside, on_denial
-        self._outbound = Outbound(rules, Upstream.from_environment() if rules.mode == "allowlist" else None)
+        self._outbound = Outbound(rules, Upstream.from_environment() if rules.mode == "allowlist" else None, on_connect)
+        self._on_connect = on_connect
         self._loop = asyncio.get_running_loop()
         self._addresses: dict[str, Address] = {}
         self._naming = asyncio.Lock()
@@ -139,6 +141,7 @@ class Gateway:
         return int(listener.getsockname()[1])
 
     async def _forward(self, port: int, make: Callable[[int], Awaitable[socket.socket]], near: socket.socket) -> None:
+        self._on_connect("out" if make is host_socket else "in", f"localhost:{port}", [])
         with await dial(LOOPBACK, port, make) as far:
             await relay(near, far)
 

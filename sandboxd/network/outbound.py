@@ -21,6 +21,9 @@ HELLO_SECONDS = 0.2  # on port 443, before connecting anyway, for a protocol in 
 LOOKUPS = 8  # at once for one sandbox, of the 64 threads that all share
 _lookups = ThreadPoolExecutor(64, "lookup")
 
+OnConnect = Callable[[str, str, list[str]], None]
+"""Told the direction, the target and its addresses before each connection, which it can stop by raising."""
+
 
 class DeniedError(Exception):
     def __init__(self, target: str, verdict: Verdict) -> None:
@@ -29,8 +32,8 @@ class DeniedError(Exception):
 
 
 class Outbound:
-    def __init__(self, rules: NetworkRules, upstream: Upstream | None) -> None:
-        self._rules, self._upstream = rules, upstream
+    def __init__(self, rules: NetworkRules, upstream: Upstream | None, on_connect: OnConnect) -> None:
+        self._rules, self._upstream, self._on_connect = rules, upstream, on_connect
         self._lookups = asyncio.Semaphore(LOOKUPS)
 
     async def carry(self, near: socket.socket, host: Host, port: int) -> None:
@@ -75,6 +78,7 @@ class Outbound:
             for verdict in verdicts.values():
                 if not verdict.allowed and (upstream or not passed):  # a proxy might pick any of them
                     raise DeniedError(hosts.spell(host, port), verdict)
+            self._on_connect("out", hosts.spell(host, port), [] if upstream else list(map(str, passed)))
             if not upstream:
                 return await dial(passed, port), b""
             far = await dial(await self._resolve(hosts.parse_host(upstream.host)), upstream.port)

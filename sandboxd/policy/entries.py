@@ -4,13 +4,14 @@ import os
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
-from sandboxd.policy import globs
+from sandboxd.policy import git, globs
 from sandboxd.policy.disk import Disk, child, parent, within
 from sandboxd.policy.environment import is_glob
 from sandboxd.policy.load import Layer, Policy
 from sandboxd.policy.rules import Access, Rule, Rules
 from sandboxd_client._errors import PolicyError, RefusedError
 
+SSH_REASON = "ssh needs it, with network.ssh_agent"
 _MODE_REASONS = {
     (Access.WRITE, "."): "the workspace is writable",
     (Access.WRITE, "/"): "everything is writable",
@@ -67,10 +68,13 @@ def mode_rules(policy: Policy, places: Places, disk: Disk) -> Rules:
         for name in names:
             if disk.kind(path := disk.real(name)) != "device":  # a history linked to /dev/null, say
                 rules.add(Rule(path, Access.HIDE, "credential", mode, reason, name))
+    if mode == "workspace-write" and (folder := git.outside_folder(disk, places.workspace)):
+        if rules.decide(folder).access is not Access.HIDE:
+            rules.add(Rule(folder, Access.WRITE, "mode", mode, "the workspace commits into this repository"))
     return rules
 
 
-def add_entries(rules: Rules, policy: Policy, places: Places, disk: Disk) -> None:
+def add_entries(rules: Rules, policy: Policy, places: Places, disk: Disk, must_exist: bool = True) -> None:
     """Adds the user's layers, earliest first."""
     layers = [list(_layer_rules(layer, places, disk)) for layer in policy.layers if not layer.builtin]
     everything = [rule for layer in layers for rule in layer]
@@ -81,7 +85,12 @@ def add_entries(rules: Rules, policy: Policy, places: Places, disk: Disk) -> Non
             rules.add(rule)
     for rule in everything:  # again, for a symlink that leads into what a later entry hides
         _check_links(rule, Rules(other for other in rules if other != rule or other.path == "/"), roots, disk)
-        if rule.access is Access.WRITE and not disk.kind(rule.path) and not rules.writable(parent(rule.path)):
+        if (
+            must_exist
+            and rule.access is Access.WRITE
+            and not disk.kind(rule.path)
+            and not rules.writable(parent(rule.path))
+        ):
             raise PolicyError(f"cannot make {rule.name} writable ({rule.origin}): it does not exist. Create it first")
 
 

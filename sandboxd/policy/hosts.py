@@ -106,6 +106,12 @@ class Pattern(NamedTuple):
             return not isinstance(host, str) and host in self.hosts
         return isinstance(host, str) and (host.endswith(self.hosts[1:]) if self.hosts[0] == "*" else host == self.hosts)
 
+    def includes(self, other: "Pattern") -> bool:
+        """Whether this covers every host that the other does, leaving ports aside."""
+        if isinstance(other.hosts, str):
+            return self.covers(other.hosts)
+        return self.covers(other.hosts[0]) and self.covers(other.hosts[-1])
+
     @property
     def allowed_ports(self) -> tuple[int, ...]:
         return (self.port,) if self.port else WEB_PORTS

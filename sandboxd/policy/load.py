@@ -66,6 +66,11 @@ class Policy:
         return ((layer, entry) for layer in self.layers for entry in get(layer.content))
 
 
+def modes() -> list[str]:
+    names = sorted(os.listdir(BUILTIN_FOLDER))
+    return [name.removesuffix(".toml") for name in names if name.endswith(".toml") and not name.startswith("_")]
+
+
 def mode_layer(name: str) -> Layer:
     return Layer(REQUEST, schema.validate({"version": 1, "mode": name}, REQUEST))
 
@@ -102,14 +107,16 @@ def file_layer(path: str) -> Layer:
     return Layer(path, schema.validate(data, path))
 
 
-def load(requested: Sequence[Layer]) -> Policy:
+def load(requested: Sequence[Layer], default: Mode = DEFAULT_MODE, is_ceiling: bool = False) -> Policy:
     """Adds what each layer extends, and the final mode's own file."""
     layers: list[Layer] = []
     for layer in requested:
         _extend(layer, layers, (), set())
-    mode = next((layer.content.mode for layer in reversed(layers) if layer.content.mode), DEFAULT_MODE)
+    mode = next((layer.content.mode for layer in reversed(layers) if layer.content.mode), default)
     for layer in layers:
         _refuse_unsupported(layer)
+        if layer.content.workspaces and not is_ceiling:
+            raise PolicyError(f"cannot use {layer.origin}: only a ceiling may have workspaces")
     chosen = max((at for at, layer in enumerate(layers) if layer.content.mode == "read-only"), default=0)
     layers[:chosen] = map(_without_writes, layers[:chosen])
     base, builtin = _mode_file(mode)
@@ -150,7 +157,6 @@ def _refuse_unsupported(layer: Layer) -> None:
         "stage": content.stage,
         f'backend = "{content.backend}"': content.backend in ("seatbelt", "docker"),
         "image": content.image,
-        "workspaces": content.workspaces,
     }.items():
         if used:
             raise PolicyError(f"cannot use {layer.origin}: this version of sandboxd does not support {setting}")

@@ -67,7 +67,7 @@ def protect(
                 rules.add(fixed.decide(folder)._replace(path=folder, name=""))
                 for name in [name for name, inner in names.items() if within(inner.path, folder)]:
                     keep_read_only(name, "protected", resolved.policy.mode, names[name].text)
-    if resolved.policy.last(lambda content: content.filesystem.git) == "read-only":
+    if resolved.git_read_only:
         for folder in survey.folders or [child(resolved.places.workspace, ".git")]:
             keep_read_only(folder, "protected", "the policy", 'filesystem.git = "read-only"')
     for name, reason in resolved.sealed.items():
@@ -78,7 +78,7 @@ def protect(
 def _survey(resolved: Resolved, disk: Disk, admit: Callable[[str], bool]) -> git.Survey:
     places, policy = resolved.places, resolved.policy
     survey = git.Survey(disk, policy.builtin.git or {"config": "", "hooks": ""}, places.workspace, places.home, admit)
-    if resolved.confined or policy.last(lambda content: content.filesystem.git) == "read-only":
+    if resolved.confined or resolved.git_read_only:
         survey.add_user_config(places.environment)
         for top in _tops(resolved):
             survey.add_nearest(top)

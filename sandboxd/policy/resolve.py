@@ -1,8 +1,9 @@
 """Resolves a policy for one workspace and one caller: all that a back end needs, and nothing left to decide."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from sandboxd.policy import entries, environment, git
 from sandboxd.policy.disk import Disk, parent, within
@@ -27,6 +28,8 @@ class Host:
     """Never visible."""
     toolchains: tuple[str, ...] = ()
     """Shown even if they lie in a temporary folder."""
+    home: str = ""
+    """The daemon's own HOME."""
 
 
 @dataclass(frozen=True)
@@ -52,6 +55,15 @@ class Resolved:
     dropped: list[str]
     limits: Limits
     umask: int
+    git_read_only: bool
+    keeps_caches: bool
+    """Whether private caches last as long as the workspace, and not only as long as the sandbox."""
+    grant_checks: tuple[Callable[[dict[str, Any]], bool], ...] = ()
+    """One for each ceiling."""
+
+    def offers(self, grant: dict[str, Any] | None) -> dict[str, Any] | None:
+        """The grant, unless a ceiling would refuse it."""
+        return grant if grant and all(allows(grant) for allows in self.grant_checks) else None
 
     @property
     def confined(self) -> bool:
@@ -65,9 +77,6 @@ class Resolved:
 def resolve(policy: Policy, caller: Caller, host: Host, disk: Disk) -> Resolved:
     places = _places(policy, caller, host, disk)
     rules = entries.mode_rules(policy, places, disk)
-    if policy.mode == "workspace-write" and (folder := git.outside_folder(disk, places.workspace)):
-        if rules.decide(folder).access is not Access.HIDE:
-            rules.add(Rule(folder, Access.WRITE, "mode", policy.mode, "the workspace commits into this repository"))
     entries.add_entries(rules, policy, places, disk)
     sockets = _add_sockets(rules, policy, places, disk)
     _add_toolchains(rules, policy, places, host, disk)
@@ -75,14 +84,13 @@ def resolve(policy: Policy, caller: Caller, host: Host, disk: Disk) -> Resolved:
     sealed = dict.fromkeys(host.code, "the daemon's own code")
     sealed |= {layer.origin: "a policy file in use" for layer in policy.layers if layer.is_file}
     _seal(rules, sealed, host, disk)
-    _check_usable(rules, places, disk)
+    check_usable(rules, places, disk)
 
     network = network_rules(policy)
     variables = environment.passed(policy, caller.environment, open_network=network.mode == "open")
     if policy.last(lambda content: content.network.ssh_agent):
         variables[_AGENT] = sockets[-1]
     variables = {"PATH": os.defpath, "HOME": places.home} | variables | environment.fixed(policy)
-    limits = {key: value for layer in policy.layers for key, value in layer.content.limits if value is not None}
     dropped = sorted(caller.environment.keys() - variables.keys())
     return Resolved(
         policy,
@@ -93,9 +101,16 @@ def resolve(policy: Policy, caller: Caller, host: Host, disk: Disk) -> Resolved:
         sockets,
         variables,
         dropped,
-        Limits.model_construct(**limits),
+        limits_of(policy),
         caller.umask,
+        git_read_only=policy.last(lambda content: content.filesystem.git) == "read-only",
+        keeps_caches=policy.last(lambda content: content.filesystem.caches) != "sandbox",
     )
+
+
+def limits_of(policy: Policy) -> Limits:
+    limits = {key: value for layer in policy.layers for key, value in layer.content.limits if value is not None}
+    return Limits.model_construct(**limits)
 
 
 def _places(policy: Policy, caller: Caller, host: Host, disk: Disk) -> Places:
@@ -133,7 +148,7 @@ def _add_sockets(rules: Rules, policy: Policy, places: Places, disk: Disk) -> tu
         named.append(("network.ssh_agent", agent))
         for path in (disk.real(places.absolute(text)) for text in policy.builtin.ssh_agent):
             if rules.decide(path).basis == "credential" and not rules.at(path):
-                rules.add(Rule(path, Access.READ, "mode", policy.mode, "ssh needs it, with network.ssh_agent"))
+                rules.add(Rule(path, Access.READ, "mode", policy.mode, entries.SSH_REASON))
     for origin, name in named:
         path, links = disk.trace(name)
         if _steered(links, rules, places):
@@ -187,7 +202,7 @@ def _seal(rules: Rules, sealed: dict[str, str], host: Host, disk: Disk) -> None:
             rules.add(Rule(path, Access.HIDE, "daemon", "sandboxd", reason, name))
 
 
-def _check_usable(rules: Rules, places: Places, disk: Disk) -> None:
+def check_usable(rules: Rules, places: Places, disk: Disk) -> None:
     for role, path in (("the workspace", places.workspace), ("the starting folder", places.start)):
         if (rule := rules.decide(path)).access is Access.HIDE:
             raise RefusedError(f"cannot use {path} as {role}: it is hidden by {rule}")

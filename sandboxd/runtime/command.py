@@ -5,7 +5,7 @@ import errno
 import os
 import signal
 from collections.abc import AsyncIterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from sandboxd.backends.channel import ChannelClosedError, Reply, close_all
 from sandboxd.runtime import denials
@@ -45,7 +45,9 @@ class Execution:
         """`keep` stands in for the policy's `limits.output`."""
         self._sandbox, self._command, self._role = sandbox, command, role
         self._begun = asyncio.Event()
+        self._number = 0
         self._cwd = os.path.join(os.fsencode(sandbox.resolved.places.start), command.cwd).rstrip(b"/") or b"/"
+        self._asked = command.wraps or replace(command, cwd=self._cwd)
         self._stop: asyncio.Future[str] = asyncio.get_running_loop().create_future()
         self._running_on: Runner | None = None
         self._early_signals: list[int] = []
@@ -73,6 +75,7 @@ class Execution:
 
     async def type(self, keys: bytes) -> None:
         await self._begun.wait()
+        self._sandbox.trail.typing(self._number, len(keys))
         await self.streams.type(keys)
 
     async def complete(self, stdin: AsyncIterable[bytes] | None = None) -> Result:
@@ -88,10 +91,12 @@ class Execution:
         timer = asyncio.get_running_loop().call_later(min(limits), self.stop, "timeout") if limits else None
         try:
             async with sandbox.in_use(self._role) as observed:
+                self._number = sandbox.trail.command(self._asked.argv, self._asked.cwd, self._asked.env)
                 kills = sandbox.limiter.memory_kills()
                 code, ending = await self._run(stdin)
                 if code and ending != "timeout" and sandbox.limiter.memory_kills() > kills:
                     ending = "memory"
+                sandbox.trail.ending(self._number, ending, code)
             if ending == "cancelled" and not self._stop.done():
                 sandbox.raise_if_lost()
             return self._result(code, ending, observed)
@@ -161,10 +166,10 @@ class Execution:
         # A command that succeeds may well be printing an old error, as grep or cat would.
         one_stream = self._command.merge_stderr or self._command.terminal
         evidence = [stderr, stdout] if code or one_stream else [stderr]
-        asked = self._command.wraps or self._command
-        cwd, home = os.fsdecode(asked.cwd if self._command.wraps else self._cwd), self._sandbox.resolved.places.home
-        found = observed + denials.infer(evidence, asked.argv, cwd, home, self._sandbox.protection)
-        found = denials.distinct(found)
+        sandbox, asked = self._sandbox, self._asked
+        home = sandbox.resolved.places.home
+        inferred = denials.infer(evidence, asked.argv, os.fsdecode(asked.cwd), home, sandbox.protection)
+        found = [d if d.observed else sandbox.report(d, self._number) for d in denials.distinct(observed + inferred)]
         if self.output.streamed:
             return Result(code, ending, b"", b"", False, found)
         return Result(code, ending, stdout, stderr, bool(kept[STDOUT].omitted or kept[STDERR].omitted), found)

@@ -75,6 +75,8 @@ async def replace(sandbox: Sandbox, path: bytes, data: bytes, expected: tuple[in
 @contextlib.asynccontextmanager
 async def _touching(sandbox: Sandbox, path: bytes, writes: bool) -> AsyncIterator[None]:
     async with sandbox.in_use("file") as observed:
+        if writes:
+            sandbox.trail.writing(path)
         yield
     for denial in observed if writes else ():
         if denial.kind == "write" and within(os.path.realpath(os.fsdecode(path)), denial.target):

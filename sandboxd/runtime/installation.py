@@ -27,4 +27,4 @@ def host(state: tuple[str, ...], programs: tuple[str, ...] = ()) -> Host:
         home = pwd.getpwuid(os.geteuid()).pw_dir
     except KeyError:  # a container may run as a uid with no account
         home = os.path.expanduser("~")
-    return Host(home, tuple(dict.fromkeys(code)), state, (sys.prefix, sys.base_prefix))
+    return Host(home, tuple(dict.fromkeys(code)), state, (sys.prefix, sys.base_prefix), os.path.expanduser("~"))

@@ -9,19 +9,23 @@ from collections.abc import AsyncIterable, Callable, Coroutine, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
+from sandboxd.audit.log import AuditLog
 from sandboxd.backends.bubblewrap import bwrap, cgroup
 from sandboxd.backends.bubblewrap.backend import Bubblewrap
 from sandboxd.policy import units
+from sandboxd.policy.ceiling import resolve_under
 from sandboxd.policy.disk import Disk
-from sandboxd.policy.load import Layer, load
-from sandboxd.policy.resolve import Caller, resolve
+from sandboxd.policy.load import Layer
+from sandboxd.policy.resolve import Caller
 from sandboxd.runtime import denials, installation, journal
 from sandboxd.runtime.caches import CacheStores
+from sandboxd.runtime.ceilings import Ceilings
 from sandboxd.runtime.command import Execution
 from sandboxd.runtime.sandbox import Sandbox, Shared
 from sandboxd.runtime.watch import Watcher
 from sandboxd_client import DaemonUnavailableError, Denial, LimitError, Result, SandboxNotFoundError, SetupError
 from sandboxd_client._locations import Locations
+from sandboxd_client._version import VERSION
 
 MAX_SANDBOXES = 512
 MAX_CALLS = 256  # at once, in one sandbox
@@ -34,19 +38,22 @@ _T = TypeVar("_T")
 
 
 class Runtime:
-    def __init__(self, locations: Locations, socket: str) -> None:
+    def __init__(self, locations: Locations, socket: str, ceilings: list[str]) -> None:
         try:
             self._idle_seconds = units.seconds(os.environ.get("SANDBOXD_IDLE_SECONDS") or IDLE_SECONDS)
         except ValueError as error:
             raise SetupError(f"cannot use SANDBOXD_IDLE_SECONDS: {error}") from None
         cgroup.parents()  # before there are children, which would have to move too
-        self.shared = Shared(Bubblewrap(), Watcher(), CacheStores(locations.caches), locations)
+        backend = Bubblewrap()
         hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
         programs: tuple[str, ...] = ()
         with contextlib.suppress(SetupError):  # each request reports that
             programs = (bwrap.find(),)
         self.host = installation.host((locations.state, socket), programs)
+        bounds, audit = Ceilings(ceilings, self.host), AuditLog(locations.audit)
+        audit.record("daemon", release=VERSION, pid=os.getpid(), ceilings=bounds.digests)
+        self.shared = Shared(backend, Watcher(), CacheStores(locations.caches), locations, audit, bounds)
         self.last_used = time.monotonic()
         self._sandboxes: dict[str, Sandbox] = {}
         self._lost: dict[str, Sandbox] = {}
@@ -116,6 +123,7 @@ class Runtime:
             await asyncio.sleep(0)
         await self.shared.backend.close()
         self.shared.watcher.close()
+        self.shared.audit.close()
 
     def _disown(self, task: asyncio.Task[Any]) -> None:
         self._tasks.discard(task)
@@ -129,8 +137,9 @@ class Runtime:
             raise LimitError(f"cannot make a sandbox: {MAX_SANDBOXES} are open. Close some")
         self._opening += 1
         try:
-            resolved = await asyncio.to_thread(lambda: resolve(load(layers()), caller, self.host, Disk()))
-            await (sandbox := Sandbox(resolved, self.shared, self._forget)).open()
+            ceilings = self.shared.ceilings.current()
+            resolved = await asyncio.to_thread(lambda: resolve_under(ceilings, layers(), caller, self.host, Disk()))
+            await (sandbox := Sandbox(resolved, ceilings, self.shared, self._forget)).open()
         except OSError as error:
             where = f"{os.fsdecode(error.filename)}: " if isinstance(error.filename, str | bytes) else ""
             raise SetupError(f"cannot make a sandbox: {where}{error.strerror}") from None
@@ -139,7 +148,7 @@ class Runtime:
             self.last_used = time.monotonic()
         self._sandboxes[sandbox.id] = sandbox
         for denial in self._recovered.pop(resolved.places.workspace, []):
-            sandbox.observed.add(denial)
+            sandbox.observe(denial)
         asyncio.get_running_loop().call_later(
             SPARE_DELAY_SECONDS, self._prepare, resolved.confined, resolved.own_network
         )

@@ -7,20 +7,25 @@ import os
 import secrets
 import time
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, TypeVar
 
+from sandboxd.audit.log import AuditLog
 from sandboxd.backends.bubblewrap.backend import Bubblewrap, Cell
 from sandboxd.backends.channel import Channel, ChannelClosedError
+from sandboxd.policy.digest import digest
 from sandboxd.policy.disk import child
+from sandboxd.policy.load import Policy
 from sandboxd.policy.protect import Protection
 from sandboxd.policy.resolve import Resolved
 from sandboxd.runtime.caches import CacheStores
+from sandboxd.runtime.ceilings import Ceilings
 from sandboxd.runtime.guard import Guard
 from sandboxd.runtime.journal import Journal
 from sandboxd.runtime.limits import Limiter
 from sandboxd.runtime.observed import Observed
 from sandboxd.runtime.runners import KILL_SECONDS, MAX_IDLE, Runners
+from sandboxd.runtime.trail import Trail
 from sandboxd.runtime.watch import Watcher
 from sandboxd.runtime.wiring import Wiring
 from sandboxd_client import Denial, SandboxdError, SandboxLostError, SandboxNotFoundError
@@ -42,6 +47,8 @@ class Shared:
     watcher: Watcher
     caches: CacheStores
     locations: Locations
+    audit: AuditLog
+    ceilings: Ceilings
 
 
 class Sandbox:
@@ -49,7 +56,9 @@ class Sandbox:
     runners: Runners
     network: Wiring
 
-    def __init__(self, resolved: Resolved, shared: Shared, on_closed: Callable[["Sandbox"], None]) -> None:
+    def __init__(
+        self, resolved: Resolved, ceilings: tuple[Policy, ...], shared: Shared, on_closed: Callable[["Sandbox"], None]
+    ) -> None:
         self.id = secrets.token_hex(8)
         self.resolved, self._shared, self._on_closed = resolved, shared, on_closed
         self.environment = {os.fsencode(name): os.fsencode(value) for name, value in resolved.environment.items()}
@@ -61,6 +70,8 @@ class Sandbox:
         self.lost: str | None = None
         """Why it closed, unless it was asked to."""
         self.observed = Observed()
+        self.trail = Trail(shared.audit, self.id)
+        self._ceilings = ceilings
         self._last_words: list[Callable[[], object]] = []
         self._live = 0
         self._guarding = asyncio.Lock()
@@ -79,11 +90,13 @@ class Sandbox:
 
     async def open(self) -> None:
         resolved, shared = self.resolved, self._shared
+        self.trail.opening(resolved, [digest(ceiling) for ceiling in self._ceilings])
         async with contextlib.AsyncExitStack() as stack:
+            stack.callback(lambda: self.trail.closed(self.lost if self.ending else "it could not be set up"))
             self._journal = Journal(child(shared.locations.sandboxes, self.id), self.limiter.cgroups)
             stack.push_async_callback(asyncio.to_thread, self._journal.discard)
             store = child(self._journal.folder, "caches")
-            if resolved.confined and resolved.policy.last(lambda content: content.filesystem.caches) != "sandbox":
+            if resolved.confined and resolved.keeps_caches:
                 stack.callback(shared.caches.release, store := shared.caches.take(resolved))
             self.guard = Guard(
                 resolved,
@@ -92,7 +105,7 @@ class Sandbox:
                 store,
                 shared.locations.quarantine,
                 self._react,
-                self.observed.add,
+                self.observe,
             )
             stack.callback(self.guard.close)
             plan, _ = await self.guard.look(live=False)
@@ -103,7 +116,7 @@ class Sandbox:
             stack.callback(self.runners.close)
             stack.callback(self.limiter.stop)
             await self.limiter.start(self.cell.pid, lambda: self.live, self.lose)
-            self.network = Wiring(resolved.network, self.cell, self.observed.add)
+            self.network = Wiring(resolved.network, self.cell, self.observe, self.trail.connecting)
             stack.push_async_callback(self.network.close)
             await self.network.open()
             for name, value in self.network.gateway.environment.items():
@@ -140,6 +153,23 @@ class Sandbox:
         if self.ending:
             raise SandboxNotFoundError(f"the sandbox {self.id} is closed")
 
+    def report(self, denial: Denial, command: int | None = None) -> Denial:
+        """Every denial passes through here: it is recorded, and loses a grant that a ceiling would refuse."""
+        self.trail.denial(denial, command)
+        if denial.grant and not self.resolved.offers(denial.grant):
+            return replace(denial, grant=None, advice="The ceiling does not allow a grant for this.")
+        return denial
+
+    def observe(self, denial: Denial) -> None:
+        self.observed.add(self.report(denial))
+
+    def obey_ceilings(self) -> None:
+        """Mounts cannot be taken back from a live process, so a sandbox that no longer fits is closed."""
+        if (ceilings := self._shared.ceilings.current()) is not self._ceilings:
+            self._ceilings = ceilings
+            if objection := self._shared.ceilings.objection(self.resolved):
+                self.lose(objection)
+
     def at_close(self, callback: Callable[[], object]) -> None:
         self._last_words.append(callback)
 
@@ -160,6 +190,7 @@ class Sandbox:
         It gives the denials that are observed meanwhile; the list is whole once the block has been left.
         """
         with contextlib.nullcontext() if role == "job" else self.called():
+            self.obey_ceilings()
             await self._check(thorough=True)
             self.raise_if_closed()
             self._enter()

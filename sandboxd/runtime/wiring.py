@@ -8,6 +8,7 @@ from collections.abc import Callable
 from sandboxd.backends.bubblewrap import netns
 from sandboxd.backends.bubblewrap.backend import Cell
 from sandboxd.network.gateway import Gateway
+from sandboxd.network.outbound import OnConnect
 from sandboxd.policy import hosts
 from sandboxd.policy.network import NetworkRules
 from sandboxd_client import Denial
@@ -16,8 +17,10 @@ _RESETS_AT_ONCE = 256  # about as many as the socket's buffer holds
 
 
 class Wiring:
-    def __init__(self, rules: NetworkRules, cell: Cell, on_denial: Callable[[Denial], None]) -> None:
-        self.gateway = Gateway(rules, cell.new_socket, on_denial)
+    def __init__(
+        self, rules: NetworkRules, cell: Cell, on_denial: Callable[[Denial], None], on_connect: OnConnect
+    ) -> None:
+        self.gateway = Gateway(rules, cell.new_socket, on_denial, on_connect)
         self._dns = (cell.sockets[0], cell.sockets[1]) if cell.sockets else None
         self._watchers: list[socket.socket] = cell.sockets[2:]
 

@@ -27,7 +27,7 @@ _SERVICE = sandbox_pb2.DESCRIPTOR.services_by_name["SandboxService"].full_name
 _log = logging.getLogger(__name__)
 
 
-def serve(listen: str | None, on_demand: bool) -> None:
+def serve(listen: str | None, ceilings: list[str], on_demand: bool) -> None:
     """`on_demand` says that a client started this daemon, which then also ends by itself."""
     locations = Locations.from_environment()
     path = socket_path(listen) if listen else locations.socket
@@ -37,6 +37,7 @@ def serve(listen: str | None, on_demand: bool) -> None:
     check_socket_path(path)
     make_private(locations.run)
     make_private(os.path.dirname(path))  # gRPC cannot tell a peer's uid, so the folder is the only lock on the door
+    ceilings = [os.path.abspath(file) for file in ceilings]
     os.chdir("/")
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
     with open(locations.daemon_lock, "a") as lock:
@@ -47,7 +48,7 @@ def serve(listen: str | None, on_demand: bool) -> None:
                 f"cannot serve: another daemon uses {locations.state}. Run `sandboxd stop`, or set SANDBOXD_HOME"
             ) from None
         _check_unused(path)
-        asyncio.run(_serve(locations, path, on_demand))
+        asyncio.run(_serve(locations, path, ceilings, on_demand))
 
 
 def _check_unused(path: str) -> None:
@@ -56,11 +57,11 @@ def _check_unused(path: str) -> None:
             raise SetupError(f"cannot listen on {path}: it is in use")
 
 
-async def _serve(locations: Locations, path: str, on_demand: bool) -> None:
+async def _serve(locations: Locations, path: str, ceilings: list[str], on_demand: bool) -> None:
     stop = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
-    runtime = Runtime(locations, path)
+    runtime = Runtime(locations, path, ceilings)
     server = grpc.aio.server(
         options=[("grpc.max_receive_message_length", MAX_REQUEST_BYTES)], maximum_concurrent_rpcs=MAX_CALLS
     )

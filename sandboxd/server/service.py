@@ -18,7 +18,7 @@ from sandboxd.server import wire
 from sandboxd.server.status import Context, FileError, reports_errors
 from sandboxd.tools.description import describe
 from sandboxd.tools.toolbox import Toolbox, menu
-from sandboxd_client import InvalidRequestError, SandboxdError
+from sandboxd_client import InvalidRequestError, PolicyError, SandboxdError
 from sandboxd_client._text import encodable
 from sandboxd_client._v1 import sandbox_pb2 as pb
 from sandboxd_client._version import VERSION
@@ -142,7 +142,15 @@ class Service:
 
     @reports_errors
     async def GetStatus(self, request: pb.GetStatusRequest, _: Context) -> pb.GetStatusResponse:
-        return pb.GetStatusResponse(version=VERSION, pid=os.getpid(), sandboxes=len(self._runtime.sandboxes))
+        shared = self._runtime.shared
+        status = pb.GetStatusResponse(version=VERSION, pid=os.getpid(), sandboxes=len(self._runtime.sandboxes))
+        try:
+            shared.ceilings.current()
+            status.ceilings.update({encodable(path): digest for path, digest in shared.ceilings.digests.items()})
+        except PolicyError as error:
+            status.ceiling_error = encodable(str(error))
+        status.audit_head = shared.audit.head
+        return status
 
     @reports_errors
     async def Diagnose(self, request: pb.DiagnoseRequest, _: Context) -> pb.DiagnoseResponse:
@@ -154,6 +162,12 @@ class Service:
         if not request.if_idle or (self._on_demand and self._runtime.idle):
             self._stop.set()
         return pb.StopResponse(stopping=self._stop.is_set())
+
+    def on_refusal(self, call: str, request: object, error: SandboxdError) -> None:
+        sandbox = getattr(request, "sandbox_id", "")[:64] or None
+        self._runtime.shared.audit.note(
+            "refused", sandbox=sandbox, call=call, reason=error.reason, message=str(error)[:4096]
+        )
 
     async def _create(self, spec: pb.SandboxSpec) -> Sandbox:
         return await self._runtime.create(lambda: wire.layers(spec), wire.caller(spec))

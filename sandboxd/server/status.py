@@ -4,7 +4,7 @@ import errno
 import functools
 import logging
 from collections.abc import Awaitable, Callable
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn, Protocol, TypeVar
 
 import grpc
 from google.rpc import error_details_pb2, status_pb2
@@ -17,7 +17,13 @@ from sandboxd_client._text import encodable
 MAX_MESSAGE_BYTES = 1500  # it travels twice in the trailers, once escaped, and clients refuse trailers over 8 KiB
 
 Context = grpc.aio.ServicerContext[Any, Any]
-_Service = TypeVar("_Service")
+
+
+class _Audited(Protocol):
+    def on_refusal(self, call: str, request: object, error: SandboxdError) -> None: ...
+
+
+_Service = TypeVar("_Service", bound=_Audited)
 _Request = TypeVar("_Request")
 _Response = TypeVar("_Response")
 _log = logging.getLogger(__name__)
@@ -39,6 +45,7 @@ def reports_errors(
         try:
             return await handler(service, request, context)
         except SandboxdError as error:
+            service.on_refusal(handler.__name__, request, error)
             await _abort(context, error.code, error.reason, str(error))
         except FileError as error:
             await _abort(context, "FAILED_PRECONDITION", FILE_ERROR, str(error), errno=error.errno)

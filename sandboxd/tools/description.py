@@ -24,7 +24,7 @@ def describe(resolved: Resolved) -> str:
         lines.append("- /tmp and package caches are writable too, and private. All else is read-only.")
         lines.append("- Credentials, such as ~/.ssh, and secret variables are hidden.")
     if resolved.confined and any(within(places.workspace, path) for path in writable):
-        commits = resolved.policy.last(lambda content: content.filesystem.git) != "read-only"
+        commits = not resolved.git_read_only
         git = "You can commit, but git's hooks and config are" if commits else "You cannot commit: .git is"
         lines.append(f"- {git} read-only, as are the settings of agents and editors.")
     for label, access in (("Read-only", Access.READ), ("Hidden", Access.HIDE)):

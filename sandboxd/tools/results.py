@@ -37,6 +37,7 @@ def file_error(sandbox: Sandbox, error: OSError, verb: str, path: str, hint: str
         return ToolError(f"Cannot {verb} {path}.", error.denial)
     name = os.fsdecode(files.absolute(sandbox, os.fsencode(path)))
     denial = denials.of_file_error(error, "write" if verb in ("write", "edit") else "read", name, sandbox.protection)
+    denial = denial and sandbox.report(denial)
     return ToolError(f"Cannot {verb} {path}: {error.strerror}.{'' if denial or not hint else ' ' + hint}", denial)
 
 

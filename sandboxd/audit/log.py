@@ -1,0 +1,117 @@
+"""Appends to the audit log. One daemon writes it, from its event loop."""
+
+import contextlib
+import errno
+import logging
+import os
+from datetime import UTC, datetime
+from typing import Any
+
+from sandboxd.audit import records
+from sandboxd_client._errors import SetupError
+
+ROTATE_BYTES = 64 << 20
+
+_log = logging.getLogger(__name__)
+
+
+class AuditLog:
+    def __init__(self, folder: str, rotate_bytes: int = ROTATE_BYTES) -> None:
+        self._folder, self._rotate_bytes = folder, rotate_bytes
+        self._fd: int | None = None
+        self._path, self._inode, self._size = "", 0, 0
+        self._seq = 0
+        self.head = records.FIRST_PREV
+
+    def record(self, event: str, **fields: Any) -> None:
+        """For what is about to happen. If this raises, it must not happen."""
+        try:
+            if not self._is_current():
+                self._open()
+            self._append(event, fields)
+        except OSError as error:
+            raise SetupError(
+                f"cannot write the audit log in {self._folder}: {error.strerror}. Nothing runs until it can be written"
+            ) from None
+
+    def note(self, event: str, **fields: Any) -> None:
+        """For what has happened already, whose caller must still get its answer."""
+        try:
+            self.record(event, **fields)
+        except SetupError as error:
+            _log.error("%s; a record of a %s is lost", error, event)
+
+    def close(self) -> None:
+        if self._fd is not None:
+            os.close(self._fd)
+        self._fd = None
+
+    def _is_current(self) -> bool:
+        """A file that was removed or replaced would take records, and keep none."""
+        if self._fd is None or self._size >= self._rotate_bytes:
+            return False
+        with contextlib.suppress(FileNotFoundError):
+            return ((found := os.stat(self._path)).st_ino, found.st_size) == (self._inode, self._size)
+        return False
+
+    def _open(self) -> None:
+        self.close()
+        os.makedirs(self._folder, 0o700, exist_ok=True)
+        paths = records.files(self._folder)
+        if not self._seq:  # later, the chain goes on from memory, so that what was cut meanwhile shows
+            last = next(filter(None, map(_last_record, reversed(paths))), None)
+            self._seq, self.head = (last["seq"], last["hash"]) if last else (0, records.FIRST_PREV)
+        if paths:
+            self._use(paths[-1])
+            self._mend()
+        if not paths or self._size >= self._rotate_bytes:
+            self._use(os.path.join(self._folder, records.file_name(self._seq + 1)))
+
+    def _use(self, path: str) -> None:
+        self.close()
+        self._fd = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
+        found = os.fstat(self._fd)
+        self._path, self._inode, self._size = path, found.st_ino, found.st_size
+
+    def _mend(self) -> None:
+        """A line that a crash tore is kept, and vouched for by the next record."""
+        if torn := _tail(self._path).rpartition(b"\n")[2]:
+            try:
+                if records.parse(torn):
+                    self._write(b"\n")
+                else:
+                    self._append("torn", {"bytes": len(torn), "sha256": records.sha256(torn)}, b"\n")
+            except OSError:
+                self.close()
+                raise
+
+    def _append(self, event: str, fields: dict[str, Any], before: bytes = b"") -> None:
+        now = datetime.now(UTC).isoformat(timespec="microseconds")
+        record = {"version": records.VERSION, "seq": self._seq + 1, "time": now, "event": event, **fields}
+        line, head = records.seal(record | {"prev": self.head})
+        self._write(before + line)
+        self._seq, self.head = self._seq + 1, head
+
+    def _write(self, data: bytes) -> None:
+        assert self._fd is not None
+        if len(data) > records.MAX_LINE_BYTES:
+            raise OSError(errno.EFBIG, "the record is too large")
+        if os.write(self._fd, data) < len(data):
+            os.ftruncate(self._fd, self._size)
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        self._size += len(data)
+
+
+def _tail(path: str) -> bytes:
+    """The end of a file, with at least its last whole line."""
+    with open(path, "rb") as file:
+        size = os.fstat(file.fileno()).st_size
+        for wanted in (1 << 16, 2 * records.MAX_LINE_BYTES):
+            file.seek(max(size - wanted, 0))
+            if (data := file.read(min(wanted, size))).count(b"\n") > 1:
+                break
+    return data
+
+
+def _last_record(path: str) -> records.Record | None:
+    return next(filter(None, map(records.parse, reversed(_tail(path).split(b"\n")))), None)

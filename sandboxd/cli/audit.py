@@ -1,0 +1,120 @@
+"""`sandboxd audit show` and `sandboxd audit verify`. They read the log's files, and need no daemon."""
+
+import argparse
+import contextlib
+import dataclasses
+import json
+import os
+import re
+import shlex
+import signal
+import time
+from collections.abc import Iterator
+from datetime import UTC, datetime, timedelta
+
+from sandboxd.audit import records
+from sandboxd.audit.records import Record
+from sandboxd.audit.verify import verify as verify_chain
+from sandboxd.cli import messages
+from sandboxd.policy import units
+from sandboxd_client import InvalidRequestError
+from sandboxd_client._locations import Locations
+from sandboxd_client._text import printable
+
+FOLLOW_SECONDS = 0.2
+_FRAME = ("version", "seq", "time", "event", "sandbox", "prev", "hash")
+_SUMMARIES = {
+    "sandbox": "{mode} in {workspace}, policy {digest}",
+    "command": "#{command} {argv}",
+    "ending": "#{command} {ending}, exit code {exit_code}",
+    "write": "{path}",
+    "connection": "{direction} {target} {addresses}",
+    "denial": "{kind} {target}: {rule}",
+    "refused": "{call}: {message}",
+}
+
+
+def show(arguments: argparse.Namespace) -> int:
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+    since, until = _moment(arguments.since, "--since"), _moment(arguments.until, "--until")
+    folder = log_folder(arguments.dir, may_be_missing=True)
+    for record in _read(folder, arguments.follow):
+        # Every record's time is in UTC and of one length, so text compares as time does.
+        in_time = (not since or record["time"] >= since) and (not until or record["time"] <= until)
+        in_sandbox = not arguments.sandbox or str(record.get("sandbox")).startswith(arguments.sandbox)
+        if in_time and in_sandbox and (not arguments.denials or record["event"] in ("denial", "refused")):
+            print(json.dumps(record) if arguments.format == "json" else _line(record), flush=arguments.follow)
+    return 0
+
+
+def verify(arguments: argparse.Namespace) -> int:
+    head, start = _hash(arguments.head, "--head"), _hash(arguments.start, "--start")
+    outcome = verify_chain(log_folder(arguments.dir), head, start)
+    if arguments.format == "json":
+        print(json.dumps({"ok": not outcome.problems, **dataclasses.asdict(outcome)}))
+    else:
+        for line in [*outcome.problems, *(f"{place}: this line was torn by a crash" for place in outcome.torn)]:
+            print(printable(line))
+        print(
+            f"{'BROKEN' if outcome.problems else 'intact'}: {outcome.records} records, head {printable(outcome.head)}"
+        )
+    return 1 if outcome.problems else 0
+
+
+def log_folder(named: str | None, may_be_missing: bool = False) -> str:
+    folder = named or Locations.from_environment().audit
+    if not os.path.isdir(folder) and (named or not may_be_missing):
+        raise InvalidRequestError(f"cannot read the audit log in {folder}: there is no such folder")
+    return folder
+
+
+def _read(folder: str, follow: bool) -> Iterator[Record]:
+    """When following, a file's last line may be half written, so it waits for its newline."""
+    done: dict[str, int] = {}
+    while True:
+        for path in records.files(folder) if os.path.isdir(folder) else ():
+            with contextlib.suppress(FileNotFoundError), open(path, "rb") as file:
+                file.seek(done.get(path, 0))
+                while line := file.readline(records.MAX_LINE_BYTES):
+                    if follow and not line.endswith(b"\n") and len(line) < records.MAX_LINE_BYTES:
+                        break
+                    done[path] = file.tell()
+                    if record := records.parse(line):
+                        yield record
+                    elif line.strip():
+                        messages.say(f"skipped a line of {path} that is no record; `sandboxd audit verify` says more")
+        if not follow:
+            return
+        time.sleep(FOLLOW_SECONDS)
+
+
+def _line(record: Record) -> str:
+    fields = {key: shlex.join(map(str, value)) if isinstance(value, list) else value for key, value in record.items()}
+    try:
+        summary = _SUMMARIES[record["event"]].format_map(fields)
+    except KeyError:
+        summary = " ".join(f"{key}={value}" for key, value in fields.items() if key not in _FRAME and value)
+    return printable(
+        f"{record['time'][:19]}Z {record.get('sandbox') or '-'!s:16} {record['event']:10} {summary}"
+    ).rstrip()
+
+
+def _moment(text: str | None, option: str) -> str | None:
+    if text is None:
+        return None
+    try:
+        try:
+            moment = datetime.fromisoformat(text)
+        except ValueError:
+            moment = datetime.now(UTC) - timedelta(seconds=units.seconds(text))
+        return moment.astimezone(UTC).isoformat(timespec="microseconds")
+    except (ValueError, OverflowError):
+        raise InvalidRequestError(
+            f"cannot use {option} {text!r}: give a time such as 2026-01-31T09:00Z, or an age such as 2h"
+        ) from None
+
+
+def _hash(text: str | None, option: str) -> str | None:
+    if text is not None and not re.fullmatch("[0-9a-f]{64}", text := text.strip().lower()):
+        raise InvalidRequestError(f"cannot use {option} {text!r}: a record's hash has 64 hexadecimal digits")
+    return text

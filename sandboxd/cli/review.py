@@ -1,0 +1,54 @@
+"""The arguments of `sandboxd policy` and `sandboxd audit`."""
+
+import argparse
+from typing import Any
+
+BAD_INPUT = 2
+_POLICY = "a mode's name or a file"
+
+
+def add_commands(commands: Any) -> None:
+    _add_policy(_group(commands, "policy", "review policies; exits 0 for yes, 1 for no, 2 for bad input"))
+    _add_audit(_group(commands, "audit", "read and check the audit log"))
+
+
+def _group(commands: Any, name: str, text: str) -> Any:
+    group = commands.add_parser(name, help=text, description=text.capitalize() + ".")
+    group.set_defaults(failed=BAD_INPUT)
+    return group.add_subparsers(metavar="COMMAND", required=True)
+
+
+def _command(group: Any, handler: str, name: str, text: str, *formats: str) -> argparse.ArgumentParser:
+    parser: argparse.ArgumentParser = group.add_parser(name, help=text, description=text.capitalize() + ".")
+    parser.set_defaults(handler=handler, failed=BAD_INPUT)
+    if formats:
+        parser.add_argument("--format", choices=formats, default=formats[0], type=str.lower)
+    return parser
+
+
+def _add_setting(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--workspace", metavar="DIR", help="by default, the nearest folder that holds .git")
+    parser.add_argument("--ceiling", metavar="FILE", action="append", default=[], help="answer as under this ceiling")
+
+
+def _add_policy(group: Any) -> None:
+    _command(group, "policy.show.list_modes", "list", "list the built-in policies", "text", "json")
+    _command(group, "policy.show.schema", "schema", "print a JSON Schema for editors", "json")
+
+    show = _command(group, "policy.show.show", "show", "print the effective rules and the digest", "text", "json")
+    show.add_argument("policy", metavar="POLICY", help=_POLICY)
+    _add_setting(show)
+
+
+def _add_audit(group: Any) -> None:
+    show = _command(group, "audit.show", "show", "print records, one on each line", "text", "json")
+    show.add_argument("--since", metavar="WHEN", help="a time such as 2026-01-31T09:00Z, or an age such as 2h")
+    show.add_argument("--until", metavar="WHEN")
+    show.add_argument("--sandbox", metavar="ID", help="an id, or its start")
+    show.add_argument("--denials", action="store_true", help="only denials and refused requests")
+    show.add_argument("-f", "--follow", action="store_true", help="go on with new records as they come")
+    verify = _command(group, "audit.verify", "verify", "check the hash chain; exits 1 if it is broken", "text", "json")
+    verify.add_argument("--head", metavar="HASH", help="a head from an earlier check, which must still be there")
+    verify.add_argument("--start", metavar="HASH", help="the head of the older files, if they were archived")
+    for parser in (show, verify):
+        parser.add_argument("--dir", metavar="DIR", help="a copy of a log; by default, audit/ in the state folder")

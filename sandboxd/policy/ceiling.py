@@ -1,0 +1,234 @@
+"""A ceiling bounds every request and grants nothing.
+
+What a request has by default is narrowed to fit. What it asks for by name, and the ceiling does not allow, is refused.
+"""
+
+import dataclasses
+import os
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+from sandboxd.policy import entries, environment, hosts
+from sandboxd.policy.disk import Disk, parent, within
+from sandboxd.policy.entries import Places
+from sandboxd.policy.hosts import Pattern
+from sandboxd.policy.load import Layer, Policy, file_layer, load
+from sandboxd.policy.network import NetworkRules, network_rules
+from sandboxd.policy.protect import protect
+from sandboxd.policy.resolve import Caller, Host, Resolved, check_usable, limits_of, resolve
+from sandboxd.policy.rules import Access, Rule, Rules
+from sandboxd.policy.schema import Limits, Mode
+from sandboxd_client._errors import PolicyError, RefusedError
+
+_RANK: dict[Mode, int] = {"untrusted": 0, "read-only": 1, "workspace-write": 2, "full-access": 3}
+# How much of the host's files each gives. A ceiling's private /tmp does not forbid reading the host's.
+_GIVES = {Access.HIDE: 0, Access.TEMP: 0, Access.READ: 1, Access.CACHE: 1, Access.WRITE: 2}
+_ALLOWS = _GIVES | {Access.TEMP: 1}
+_EVERY_ADDRESS = [hosts.parse_range("0.0.0.0/0"), hosts.parse_range("::/0")]
+
+
+def load_ceiling(path: str) -> Policy:
+    ceiling = load([file_layer(path)], is_ceiling=True)
+    network_rules(ceiling)
+    for layer, text in ceiling.all(lambda content: content.workspaces):
+        if not text.startswith(("/", "~")):
+            raise PolicyError(f"cannot use {layer.origin}: workspaces has {text!r}, which is not an absolute path")
+    return ceiling
+
+
+def resolve_under(
+    ceilings: Sequence[Policy], layers: Sequence[Layer], caller: Caller, host: Host, disk: Disk
+) -> Resolved:
+    policy = load(layers)
+    chosen = any(layer.content.mode for layer in policy.layers if not layer.builtin)
+    if not chosen and any(ceiling.mode == "read-only" for ceiling in ceilings):
+        policy = load(layers, default="read-only")
+    return narrow(resolve(policy, caller, host, disk), ceilings, host, disk)
+
+
+def narrow(resolved: Resolved, ceilings: Sequence[Policy], host: Host, disk: Disk) -> Resolved:
+    # The caller says what HOME is, so a ceiling's ~ must hold for the daemon's own home as well.
+    homes = dict.fromkeys((resolved.places.home, disk.real(host.home or resolved.places.home)))
+    for ceiling in ceilings:
+        for home in homes:
+            resolved = _Bound(ceiling, resolved, dataclasses.replace(resolved.places, home=home), disk).narrowed()
+    return resolved
+
+
+class _Bound:
+    """One ceiling, resolved for one request."""
+
+    def __init__(self, ceiling: Policy, request: Resolved, places: Places, disk: Disk) -> None:
+        self._ceiling, self._request, self._places, self._disk = ceiling, request, places, disk
+        self._name = f"the ceiling {ceiling.layers[-1].origin}"
+        self._workspaces = [disk.real(places.absolute(text)) for _, text in ceiling.all(lambda c: c.workspaces)]
+        self._sockets = {disk.real(places.absolute(text)) for _, text in ceiling.all(lambda c: c.network.unix_sockets)}
+        self._network = network_rules(ceiling)
+        self._git_read_only = ceiling.last(lambda content: content.filesystem.git) == "read-only"
+        self._rules = self._path_rules()
+        alone = dataclasses.replace(request, policy=ceiling, places=places, rules=self._rules, sealed={})
+        self._protected = protect(dataclasses.replace(alone, git_read_only=self._git_read_only), disk).rules
+
+    def narrowed(self) -> Resolved:
+        request, ceiling = self._request, self._ceiling
+        if _RANK[request.policy.mode] > _RANK[ceiling.mode]:
+            self._refuse(f"the mode {request.policy.mode}", f"allows at most {ceiling.mode}")
+        if not self._is_listed(request.places.workspace):
+            self._refuse(f"the workspace {request.places.workspace}", f"allows only {', '.join(self._workspaces)}")
+        if self._git_read_only and request.policy.last(lambda content: content.filesystem.git) == "commit":
+            self._refuse('filesystem.git = "commit"', "keeps git read-only")
+        for path in request.sockets:
+            if not self._allows_socket(path):
+                self._refuse("network.ssh_agent" if path == _agent(request) else f"the socket {path}")
+        check_usable(rules := self._narrow_paths(), request.places, self._disk)
+        network = self._narrow_network()
+        variables = self._narrow_environment(open_network=network.mode == "open")
+        bounds = dict(limits_of(ceiling))
+        limits = {key: min(filter(None, (value, bounds[key])), default=None) for key, value in request.limits}
+        return dataclasses.replace(
+            request,
+            rules=rules,
+            sealed=request.sealed | {layer.origin: "a ceiling" for layer in ceiling.layers if layer.is_file},
+            network=network,
+            environment=variables,
+            dropped=sorted({*request.dropped, *request.environment.keys() - variables.keys()}),
+            limits=Limits.model_construct(None, **limits),
+            git_read_only=request.git_read_only or self._git_read_only,
+            keeps_caches=request.keeps_caches and ceiling.last(lambda content: content.filesystem.caches) != "sandbox",
+            grant_checks=(*request.grant_checks, self._allows_grant),
+        )
+
+    def _refuse(self, what: str, reason: str = "does not allow it") -> NoReturn:
+        raise RefusedError(f"cannot grant {what}: {self._name} {reason}")
+
+    def _is_listed(self, path: str) -> bool:
+        return not self._workspaces or any(within(path, folder) for folder in self._workspaces)
+
+    def _path_rules(self) -> Rules:
+        rules = entries.mode_rules(self._ceiling, self._places, self._disk)
+        entries.add_entries(rules, self._ceiling, self._places, self._disk, must_exist=False)
+        kept = Rules()
+        for rule in rules:
+            # The caller picks the workspace, so the mode's rule for it must not outrank a restriction above it.
+            if rule.basis == "mode" and rule.path != "/" and rule.access in (Access.WRITE, Access.READ):
+                above = kept.decide(parent(rule.path))
+                reopened = any(within(folder, above.path) and within(rule.path, folder) for folder in self._workspaces)
+                restricted = above.basis != "mode" and _ALLOWS[above.access] < _ALLOWS[rule.access] and not reopened
+                if restricted or (rule.access is Access.WRITE and not self._is_listed(rule.path)):
+                    continue
+            kept.add(rule._replace(origin=self._name))
+        for rule in self._request.rules:  # the sockets that both allow, and what ssh needs with the agent's
+            needed = rule.path in self._request.sockets or (_agent(self._request) and rule.text == entries.SSH_REASON)
+            if needed and kept.decide(rule.path).basis == "credential":
+                kept.add(rule)
+        return kept
+
+    def _narrow_paths(self) -> Rules:
+        asked, result = self._request.rules, Rules()
+        for rule in asked:
+            if rule.basis == "entry" and not self._allows_path(rule.path, rule.access):
+                bound = self._protected.decide(rule.path)
+                raise RefusedError(f"cannot grant {rule.access.value} on {rule.path}: {self._name} forbids it: {bound}")
+        for point in Rules([*self._rules, *asked]):
+            path, own, bound = point.path, asked.decide(point.path), self._rules.decide(point.path)
+            winner = bound if _ALLOWS[bound.access] < _GIVES[own.access] else own
+            if winner is bound and bound.access is Access.TEMP:
+                winner = bound._replace(access=Access.READ)
+            if winner.path == path:
+                result.add(winner)
+            elif _GIVES[result.decide(path).access] != _GIVES[winner.access]:
+                result.add(_moved(winner, path))
+        return result
+
+    def _allows_path(self, path: str, access: Access) -> bool:
+        return _GIVES[access] <= _ALLOWS[self._protected.decide(path).access]
+
+    def _allows_socket(self, path: str) -> bool:
+        rule = self._rules.decide(path)
+        agent = path == _agent(self._request) and self._ceiling.last(lambda content: content.network.ssh_agent)
+        named = agent or path in self._sockets or self._ceiling.mode == "full-access"
+        return bool(named) and not (rule.access is Access.HIDE and rule.basis == "entry")
+
+    def _allows_hosts(self, asked: Pattern) -> bool:
+        def includes(patterns: dict[Pattern, str], port: int, ports_of: Callable[[Pattern], Sequence[int]]) -> bool:
+            return any(other.includes(asked) and port in ports_of(other) for other in patterns)
+
+        bound = self._network
+        allowed = all(includes(bound.allow, port, lambda other: other.allowed_ports) for port in asked.allowed_ports)
+        denied = all(
+            includes(bound.deny, port, lambda other: [other.port] if other.port else asked.allowed_ports)
+            for port in asked.allowed_ports
+        )
+        return (allowed or bound.mode == "open") and not denied
+
+    def _allows_private(self, asked: hosts.Range) -> bool:
+        inside = (Pattern(other, None).includes(Pattern(asked, None)) for other in self._network.private)
+        return self._network.mode == "open" or any(inside)
+
+    def _narrow_network(self) -> NetworkRules:
+        asked, bound = self._request.network, self._network
+        if asked.mode == "open" and asked.explicit and bound.mode != "open":
+            self._refuse('network.mode = "open"')
+        for pattern in asked.allow:
+            if not self._allows_hosts(pattern):
+                self._refuse(f"the host {pattern}")
+        for addresses in asked.private:
+            if not self._allows_private(addresses):
+                self._refuse(f"the private range {addresses}")
+        for port in asked.host_ports:
+            if not bound.decide_host_port(port).allowed:
+                self._refuse(f"the host's port {port}")
+        for outer, inner in asked.publish:
+            if bound.mode != "open" and (outer, inner) not in bound.publish:
+                self._refuse(f"publishing the port {inner}")
+        network = dataclasses.replace(asked, deny=asked.deny | dict.fromkeys(bound.deny, self._name))
+        if asked.mode != "open" or (bound.mode == "open" and not bound.deny):
+            return network
+        # An open network cannot be filtered, so it becomes a list of all that the ceiling allows.
+        everything = [Pattern(hosts_, None) for hosts_ in ("*", *_EVERY_ADDRESS)]
+        allow, private = (
+            (everything, _EVERY_ADDRESS) if bound.mode == "open" else (list(bound.allow), list(bound.private))
+        )
+        return dataclasses.replace(
+            network,
+            mode="allowlist" if allow else "none",
+            origin=self._name,
+            explicit=True,
+            allow=dict.fromkeys(allow, self._name) | asked.allow,
+            private=dict.fromkeys(private, self._name),
+        )
+
+    def _narrow_environment(self, open_network: bool) -> dict[str, str]:
+        """Only the caller's variables are bounded. What a request sets itself, it could also put in its command."""
+        request, caller = self._request, self._places.environment
+        agent = {"SSH_AUTH_SOCK"} if _agent(request) else set()
+        for layer, name in request.policy.all(lambda content: content.env.pass_):
+            if not (layer.builtin or environment.is_glob(name) or name in agent):
+                if not environment.passed(self._ceiling, {name: caller.get(name, "")}, open_network=True):
+                    self._refuse(f"the variable {name}", "does not pass it")
+        kept = {"PATH", "HOME", *agent, *environment.fixed(request.policy)}
+        kept |= environment.passed(self._ceiling, caller, open_network).keys()
+        return {name: value for name, value in request.environment.items() if name in kept}
+
+    def _allows_grant(self, grant: dict[str, Any]) -> bool:
+        """For the grants that denials offer."""
+        checks: dict[str, Callable[[Any], bool]] = {
+            "write": lambda path: self._allows_path(path, Access.WRITE),
+            "read": lambda path: self._allows_path(path, Access.READ),
+            "allow": lambda text: self._allows_hosts(Pattern.parse(text)),
+            "private": lambda text: self._allows_private(hosts.parse_range(text)),
+            "host_ports": lambda port: self._network.decide_host_port(port).allowed,
+            "unix_sockets": self._allows_socket,
+        }
+        lists = [(key, value) for table in grant.values() for key, value in table.items() if key in checks]
+        return all(checks[key](entry) for key, value in lists for entry in value)
+
+
+def _agent(resolved: Resolved) -> str | None:
+    return resolved.sockets[-1] if resolved.policy.last(lambda content: content.network.ssh_agent) else None
+
+
+def _moved(rule: Rule, path: str) -> Rule:
+    """A rule, taken up again below a stretch where the other side's was narrower."""
+    access = {Access.CACHE: Access.READ, Access.TEMP: Access.HIDE}.get(rule.access, rule.access)
+    return rule._replace(path=path, access=access, name="" if access is Access.WRITE else os.path.normpath(path))

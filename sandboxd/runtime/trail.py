@@ -1,0 +1,85 @@
+"""What one sandbox writes to the audit log. It never includes a variable's value, a file's content or output."""
+
+import hashlib
+import itertools
+import os
+import time
+from collections.abc import Iterable, Sequence
+
+from sandboxd.audit.log import AuditLog
+from sandboxd.policy import digest
+from sandboxd.policy.resolve import Resolved
+from sandboxd_client import Denial
+
+MAX_ARGUMENT_BYTES = 1 << 20  # of one command; of a longer one, the start and a hash of the whole are recorded
+DENIALS_AT_ONCE, DENIALS_PER_SECOND = 1000, 20  # past these they are only counted, or a loop could fill the disk
+
+
+class Trail:
+    def __init__(self, log: AuditLog, sandbox: str) -> None:
+        self._log, self._sandbox = log, sandbox
+        self._commands = itertools.count(1)
+        self._allowance, self._refilled = float(DENIALS_AT_ONCE), time.monotonic()
+        self._skipped = 0
+
+    def opening(self, resolved: Resolved, ceilings: Sequence[str]) -> None:
+        policy, network = resolved.policy, resolved.network
+        self._log.record(
+            "sandbox",
+            sandbox=self._sandbox,
+            workspace=resolved.places.workspace,
+            mode=policy.mode,
+            digest=digest.digest(policy),
+            ceilings=list(ceilings),
+            files=[layer.origin for layer in policy.layers if layer.is_file],
+            policy=digest.settings(policy),
+            effective={
+                "paths": {r.path: r.access.value for r in resolved.rules if r.basis in ("mode", "entry")},
+                "network": network.mode,
+                "allow": list(map(str, network.allow)),
+                "deny": list(map(str, network.deny)),
+                "sockets": resolved.sockets,
+                "env": sorted(resolved.environment),
+                "limits": {key: value for key, value in resolved.limits if value},
+            },
+        )
+
+    def command(self, argv: Sequence[bytes], cwd: bytes, env: Iterable[bytes]) -> int:
+        """Returns the command's number within the sandbox."""
+        number, whole = next(self._commands), b"\0".join(argv)
+        cut = {"argv_sha256": hashlib.sha256(whole).hexdigest()} if len(whole) > MAX_ARGUMENT_BYTES else {}
+        words, names = os.fsdecode(whole[:MAX_ARGUMENT_BYTES]).split("\0"), [os.fsdecode(name[:256]) for name in env]
+        self._log.record(
+            "command", sandbox=self._sandbox, command=number, argv=words, cwd=os.fsdecode(cwd[:4096]), env=names, **cut
+        )
+        return number
+
+    def typing(self, command: int, size: int) -> None:
+        self._log.record("input", sandbox=self._sandbox, command=command, bytes=size)
+
+    def ending(self, command: int, ending: str, exit_code: int) -> None:
+        self._log.note("ending", sandbox=self._sandbox, command=command, ending=ending, exit_code=exit_code)
+
+    def writing(self, path: bytes) -> None:
+        self._log.record("write", sandbox=self._sandbox, path=os.fsdecode(path[:4096]))
+
+    def connecting(self, direction: str, target: str, addresses: list[str]) -> None:
+        self._log.record("connection", sandbox=self._sandbox, direction=direction, target=target, addresses=addresses)
+
+    def denial(self, denial: Denial, command: int | None = None) -> None:
+        now = time.monotonic()
+        self._allowance = min(self._allowance + (now - self._refilled) * DENIALS_PER_SECOND, DENIALS_AT_ONCE)
+        self._refilled = now
+        if self._allowance < 1 and denial.kind == "network":
+            self._skipped += 1
+            return
+        self._allowance -= denial.kind == "network"
+        facts = {"kind": denial.kind, "target": denial.target, "rule": denial.rule, "observed": denial.observed}
+        self._log.note("denial", sandbox=self._sandbox, command=command, **facts, skipped=self._take_skipped())
+
+    def closed(self, reason: str | None) -> None:
+        self._log.note("closed", sandbox=self._sandbox, reason=reason, skipped=self._take_skipped())
+
+    def _take_skipped(self) -> int:
+        skipped, self._skipped = self._skipped, 0
+        return skipped
