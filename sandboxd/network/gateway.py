@@ -101,9 +101,9 @@ class Gateway:
         except ValueError:
             self._deny(text, Verdict(False, "it is no valid host name"))
             return None
-        if not isinstance(name, str) or name.endswith(".arpa"):  # a reverse lookup, which no one misses
-            return None
-        if name.endswith(".localhost"):
+        if not isinstance(name, str) or name.endswith((".in-addr.arpa", ".ip6.arpa")):
+            return None  # a reverse lookup, which no one misses
+        if name == "localhost" or name.endswith(".localhost"):
             return str(LOOPBACK[0])
         if not (verdict := self._rules.decide(name, None)).allowed:
             self._deny(name, verdict)
