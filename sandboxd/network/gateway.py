@@ -49,6 +49,7 @@ class Gateway:
         self._addresses: dict[str, Address] = {}
         self._naming = asyncio.Lock()
         self._listeners: list[socket.socket] = []
+        self._bound: set[tuple[Address, int]] = set()
         self._tasks: set[asyncio.Task[None]] = set()
         self._closed = False
         self.published: dict[int, int] = {}
@@ -114,13 +115,15 @@ class Gateway:
                     self._deny(name, Verdict(False, f"a sandbox may look up at most {MAX_NAMES} names"))
                     return None
                 self._addresses[name] = FIRST_ADDRESS + len(self._addresses)
-                await self._stand_in(name, self._addresses[name])
+            await self._stand_in(name, self._addresses[name])
         return str(self._addresses[name])
 
     async def _stand_in(self, host: Host, address: Address) -> None:
         for port in self._rules.ports(host):
-            with contextlib.suppress(OSError):  # a server inside has this port on all addresses, and keeps it
-                await self._listen(address, port, functools.partial(self._outbound.carry, host=host, port=port))
+            if (address, port) not in self._bound:
+                # A server inside may have this port on all addresses. The next lookup tries again.
+                with contextlib.suppress(OSError):
+                    await self._listen(address, port, functools.partial(self._outbound.carry, host=host, port=port))
 
     def _use_proxy(self, port: int) -> None:
         names = [p.hosts.removeprefix("*") for p in self._rules.allow if isinstance(p.hosts, str) and p.hosts != "*"]
@@ -158,6 +161,7 @@ class Gateway:
         except OSError:
             listener.close()
             raise
+        self._bound.add((address, port))
         self._accept_on(listener, handler)
         return int(listener.getsockname()[1])
 
