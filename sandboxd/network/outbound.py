@@ -81,7 +81,7 @@ class Outbound:
             self._on_connect("out", hosts.spell(host, port), [] if upstream else list(map(str, passed)))
             if not upstream:
                 return await dial(passed, port), b""
-            far = await dial(await self._resolve(hosts.parse_host(upstream.host)), upstream.port)
+            far = await dial(await self._resolve(upstream.host), upstream.port)
             try:
                 return far, await upstream.tunnel(far, host, port)
             except BaseException:

@@ -16,7 +16,7 @@ from sandboxd_client import SetupError
 
 
 class Upstream(NamedTuple):
-    host: str
+    host: Host
     port: int
     headers: list[tuple[str, str]]
     exceptions: list[Pattern]
@@ -32,7 +32,7 @@ class Upstream(NamedTuple):
             url = urlsplit(text if "://" in text else f"http://{text}")
             if url.scheme != "http" or not url.hostname:
                 raise ValueError
-            port = url.port or 80
+            host, port = hosts.parse_host(url.hostname), url.port or 80
         except ValueError:  # the message leaves the value out: it may hold a password
             raise SetupError(
                 "cannot use the daemon's HTTPS_PROXY: it must be http://[USER:PASSWORD@]HOST:PORT"
@@ -43,7 +43,7 @@ class Upstream(NamedTuple):
             for spelling in (entry.lstrip("*."), f"*.{entry.lstrip('*.')}"):  # an entry covers its subdomains
                 with contextlib.suppress(ValueError):
                     exceptions.append(Pattern.parse(spelling))
-        return cls(url.hostname, port, [("Proxy-Authorization", f"Basic {login}")] if url.username else [], exceptions)
+        return cls(host, port, [("Proxy-Authorization", f"Basic {login}")] if url.username else [], exceptions)
 
     def serves(self, host: Host, port: int) -> bool:
         local = host == "localhost" if isinstance(host, str) else host.is_loopback
