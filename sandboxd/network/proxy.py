@@ -63,7 +63,8 @@ def _target(request: h11.Request) -> tuple[hosts.Host, int, bytes]:
     headers += [(b"Host", url.netloc.encode()), (b"Connection", b"upgrade, close" if upgrade else b"close")]
     path = (url.path or "/") + (f"?{url.query}" if url.query else "")
     head = h11.Connection(h11.CLIENT).send(h11.Request(method=request.method, target=path, headers=headers))
-    return hosts.parse_host(host), port or 80, head
+    # h11 writes only HTTP/1.1, to which a server may answer in chunks that an older client cannot read.
+    return hosts.parse_host(host), port or 80, head.replace(b" HTTP/1.1", b" HTTP/" + request.http_version, 1)
 
 
 async def _refuse(near: socket.socket, status: int, reason: str) -> None:
