@@ -13,7 +13,8 @@ async def relay(near: socket.socket, far: socket.socket, opening: Awaitable[byte
     """Until both directions have ended. Nothing goes from near to far before `opening`, which is sent first."""
     for end in (near, far):
         end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    pumps = [asyncio.create_task(_pump(near, far, opening)), asyncio.create_task(_pump(far, near))]
+    cut: set[socket.socket] = set()
+    pumps = [asyncio.create_task(_pump(near, far, cut, opening)), asyncio.create_task(_pump(far, near, cut))]
     try:
         await asyncio.gather(*pumps)
     except BaseException:
@@ -31,15 +32,22 @@ def reset(connection: socket.socket) -> None:
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
 
 
-async def _pump(source: socket.socket, sink: socket.socket, opening: Awaitable[bytes] | None = None) -> None:
+async def _pump(
+    source: socket.socket, sink: socket.socket, cut: set[socket.socket], opening: Awaitable[bytes] | None = None
+) -> None:
+    """The kernel reports a reset only once, so the pump that meets it in sending tells the other through `cut`."""
     loop = asyncio.get_running_loop()
     data = await opening if opening else b""
     while data := data or await loop.sock_recv(source, CHUNK_BYTES):
         try:
             await loop.sock_sendall(sink, data)
-        except ConnectionError:  # what the sink sent before it stopped reading still goes the other way
+        except ConnectionError as error:  # what the sink sent before it stopped reading still goes the other way
+            if isinstance(error, ConnectionResetError):
+                cut.add(sink)
             return
         data = b""
         await asyncio.sleep(0)  # neither call yields while its socket is ready
+    if source in cut:
+        raise ConnectionResetError
     with contextlib.suppress(OSError):
         sink.shutdown(socket.SHUT_WR)
