@@ -5,6 +5,8 @@ import contextlib
 import functools
 import socket
 import ssl
+import sys
+from collections.abc import Iterator
 
 MAX_HELLO_BYTES = 1 << 16
 
@@ -25,7 +27,7 @@ async def read_server_name(connection: socket.socket, data: bytes) -> tuple[byte
     while more and len(data) <= MAX_HELLO_BYTES:
         incoming.write(more)
         try:
-            with contextlib.suppress(ssl.SSLWantReadError):
+            with contextlib.suppress(ssl.SSLWantReadError), _unlogged():
                 handshake.do_handshake()
         except ssl.SSLError:
             if "name" in vars(handshake):
@@ -33,6 +35,16 @@ async def read_server_name(connection: socket.socket, data: bytes) -> tuple[byte
             break
         data += (more := await loop.sock_recv(connection, MAX_HELLO_BYTES))
     raise UnreadableHelloError
+
+
+@contextlib.contextmanager
+def _unlogged() -> Iterator[None]:
+    """`ssl` prints a traceback for a name that is not ASCII, with which a sandbox could fill the daemon's log."""
+    usual, sys.unraisablehook = sys.unraisablehook, lambda _: None
+    try:
+        yield
+    finally:
+        sys.unraisablehook = usual
 
 
 @functools.cache
