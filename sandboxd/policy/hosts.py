@@ -92,6 +92,8 @@ class Pattern(NamedTuple):
             return cls(host, port)
         if "*" in host.removeprefix("*."):
             raise ValueError("a * may only stand first, as in *.example.com")
+        if "%" in host:
+            raise ValueError("a rule cannot have a %zone or an escape")
         with contextlib.suppress(ValueError):
             return cls(parse_range(host), port)
         if "/" in host:
