@@ -63,7 +63,9 @@ class Gateway:
         if not dns:
             return
         if (port := dns[1].getsockname()[1]) in self._rules.host_ports:
-            raise SetupError(f"cannot use network.host_ports = [{port}]: the sandbox's resolver has that port. Remove it")
+            raise SetupError(
+                f"cannot use network.host_ports = [{port}]: the sandbox's resolver has that port. Remove it"
+            )
         self._spawn(resolver.serve_datagrams(dns[0], self._lookup))
         self._accept_on(dns[1].dup(), functools.partial(resolver.serve_stream, lookup=self._lookup))
         for port in self._rules.host_ports:
