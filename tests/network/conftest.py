@@ -1,0 +1,88 @@
+"""Here the daemon, and so "the host", is in the tests' own world."""
+
+import contextlib
+import json
+import os
+import pwd
+import tempfile
+from pathlib import Path
+
+import psutil
+import pytest
+from network.probes import network
+from network.servers import Names, Server, Web
+from network.world import World
+
+
+@pytest.fixture(scope="session")
+def lasting():
+    with contextlib.ExitStack() as stack:
+        yield stack
+
+
+@pytest.fixture(scope="session")
+def world(lasting):
+    folder = tempfile.TemporaryDirectory(prefix="sandboxd-test-", dir=pwd.getpwuid(os.geteuid()).pw_dir)
+    return World(Path(lasting.enter_context(folder)).resolve(), lasting)
+
+
+@pytest.fixture(scope="session")
+def names(world):
+    return Names(world)
+
+
+@pytest.fixture(scope="session")
+def web(world, lasting):
+    return Web(world, lasting)
+
+
+@pytest.fixture(scope="session")
+def daemon(world):
+    with world.daemon() as daemon:
+        yield daemon
+
+
+@pytest.fixture(scope="session")
+def client(daemon):
+    with daemon.client() as client:
+        yield client
+
+
+@pytest.fixture(autouse=True)
+def afresh(names, web, daemon, client, monkeypatch):
+    """The caller trusts the world's CA and has no other settings. No test may make the daemon log a fault."""
+    for noted in (names.records, names.asked, web.requests):
+        noted.clear()
+    for name in [name for name in os.environ if name.upper().startswith(("PIP_", "NPM_", "SSH_", "SSL_"))]:
+        monkeypatch.delenv(name)
+    for name in ("SSL_CERT_FILE", "CURL_CA_BUNDLE", "REQUESTS_CA_BUNDLE", "NODE_EXTRA_CA_CERTS", "PIP_CERT"):
+        monkeypatch.setenv(name, str(web.ca_file))
+    before = daemon.log
+    yield
+    assert "Traceback" not in daemon.log.removeprefix(before)
+
+
+@pytest.fixture
+def serve(world):
+    """Starts a server that lasts for the test."""
+    with contextlib.ExitStack() as stack:
+
+        def start(handle, address, port=0):
+            return stack.enter_context(contextlib.closing(Server(world.listen(address, port), handle)))
+
+        yield start
+
+
+@pytest.fixture
+def allowing(scene):
+    """Makes a sandbox from the entries of `allow`, other keys of [network], and perhaps a denial's grant."""
+
+    def make(*allow, grant=None, **keys):
+        return scene.sandbox(policy=[network(allow=list(allow), **keys), *filter(None, [grant])])
+
+    return make
+
+
+@pytest.fixture
+def daemon_process(daemon):
+    return psutil.Process(json.loads(daemon.cli("status", "--json").stdout)["pid"])
