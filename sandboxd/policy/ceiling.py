@@ -37,13 +37,13 @@ def load_ceiling(path: str) -> Policy:
 
 
 def resolve_under(
-    ceilings: Sequence[Policy], layers: Sequence[Layer], caller: Caller, host: Host, disk: Disk
+    ceilings: Sequence[Policy], layers: Sequence[Layer], caller: Caller, host: Host, disk: Disk, must_exist: bool = True
 ) -> Resolved:
     policy = load(layers)
     chosen = any(layer.content.mode for layer in policy.layers if not layer.builtin)
     if not chosen and any(ceiling.mode == "read-only" for ceiling in ceilings):
         policy = load(layers, default="read-only")
-    return narrow(resolve(policy, caller, host, disk), ceilings, host, disk)
+    return narrow(resolve(policy, caller, host, disk, must_exist), ceilings, host, disk)
 
 
 def narrow(resolved: Resolved, ceilings: Sequence[Policy], host: Host, disk: Disk) -> Resolved:

@@ -15,6 +15,8 @@ from sandboxd.policy.schema import Limits
 from sandboxd_client._errors import InvalidRequestError, PolicyError, RefusedError, SetupError
 
 _AGENT = "SSH_AUTH_SOCK"
+ABSENT_AGENT = f"/${_AGENT}"
+"""Stands for the agent's socket in a review on a machine that has none."""
 
 
 @dataclass(frozen=True)
@@ -74,11 +76,12 @@ class Resolved:
         return self.network.mode != "open"
 
 
-def resolve(policy: Policy, caller: Caller, host: Host, disk: Disk) -> Resolved:
-    places = _places(policy, caller, host, disk)
+def resolve(policy: Policy, caller: Caller, host: Host, disk: Disk, must_exist: bool = True) -> Resolved:
+    """Without `must_exist`, the result is for review only: what the policy names may be on another machine."""
+    places = _places(policy, caller, host, disk, must_exist)
     rules = entries.mode_rules(policy, places, disk)
-    entries.add_entries(rules, policy, places, disk)
-    sockets = _add_sockets(rules, policy, places, disk)
+    entries.add_entries(rules, policy, places, disk, must_exist)
+    sockets = _add_sockets(rules, policy, places, disk, must_exist)
     _add_toolchains(rules, policy, places, host, disk)
     _add_caches(rules, policy, places, disk)
     sealed = dict.fromkeys(host.code, "the daemon's own code")
@@ -113,11 +116,11 @@ def limits_of(policy: Policy) -> Limits:
     return Limits.model_construct(**limits)
 
 
-def _places(policy: Policy, caller: Caller, host: Host, disk: Disk) -> Places:
+def _places(policy: Policy, caller: Caller, host: Host, disk: Disk, must_exist: bool) -> Places:
     named_home = caller.environment.get("HOME", "")
     home = disk.real(named_home if os.path.isabs(named_home) else host.account_home)
     account_home = disk.real(host.account_home)
-    workspace = caller.workspace and _folder(disk, caller.workspace, "the workspace")
+    workspace = caller.workspace and _folder(disk, caller.workspace, "the workspace", must_exist)
     start = _folder(disk, caller.cwd, "the starting folder") if caller.cwd else workspace
     if not start:
         raise InvalidRequestError("cannot make a sandbox: it needs a workspace or a starting folder")
@@ -130,21 +133,23 @@ def _places(policy: Policy, caller: Caller, host: Host, disk: Disk) -> Places:
     return Places(workspace, start, home, account_home, caller.environment)
 
 
-def _folder(disk: Disk, path: str, role: str) -> str:
+def _folder(disk: Disk, path: str, role: str, must_exist: bool = True) -> str:
     if not os.path.isabs(path):
         raise InvalidRequestError(f"cannot use {path} as {role}: the path must be absolute")
     kind = disk.kind(disk.real(path))
-    if kind != "folder":
+    if kind != "folder" and (kind or must_exist):
         raise InvalidRequestError(f"cannot use {path} as {role}: it {'is not a folder' if kind else 'does not exist'}")
     return disk.real(path)
 
 
-def _add_sockets(rules: Rules, policy: Policy, places: Places, disk: Disk) -> tuple[str, ...]:
+def _add_sockets(rules: Rules, policy: Policy, places: Places, disk: Disk, must_exist: bool) -> tuple[str, ...]:
     """Makes the sockets that the policy names visible. The ssh agent's comes last."""
     named = [(layer.origin, places.absolute(text)) for layer, text in policy.all(lambda c: c.network.unix_sockets)]
     if policy.last(lambda content: content.network.ssh_agent):
         if not os.path.isabs(agent := places.environment.get(_AGENT, "")):
-            raise PolicyError(f"cannot use network.ssh_agent: the caller has no {_AGENT}. Start an ssh-agent first")
+            if must_exist:
+                raise PolicyError(f"cannot use network.ssh_agent: the caller has no {_AGENT}. Start an ssh-agent first")
+            agent = ABSENT_AGENT
         named.append(("network.ssh_agent", agent))
         for path in (disk.real(places.absolute(text)) for text in policy.builtin.ssh_agent):
             if rules.decide(path).basis == "credential" and not rules.at(path):
@@ -155,7 +160,7 @@ def _add_sockets(rules: Rules, policy: Policy, places: Places, disk: Disk) -> tu
             raise RefusedError(
                 f"cannot allow the socket {name} ({origin}): a command could have made its symlink to {path}"
             )
-        if (kind := disk.kind(path)) != "socket":
+        if (kind := disk.kind(path)) != "socket" and (kind or must_exist):
             raise PolicyError(
                 f"cannot allow the socket {name} ({origin}): it {'is no socket' if kind else 'does not exist'}"
             )

@@ -5,12 +5,14 @@ import os
 
 from sandboxd.policy import load
 from sandboxd.policy.ceiling import load_ceiling, resolve_under
-from sandboxd.policy.disk import Disk
+from sandboxd.policy.disk import Disk, within
 from sandboxd.policy.protect import Protection, protect
-from sandboxd.policy.resolve import Caller, Resolved
+from sandboxd.policy.resolve import Caller, Host, Resolved
 from sandboxd.runtime import installation
-from sandboxd_client import _wire
+from sandboxd_client import InvalidRequestError, _wire
 from sandboxd_client._locations import Locations
+
+STAND_IN = "WORKSPACE"
 
 
 def layer(name: str) -> load.Layer:
@@ -19,11 +21,27 @@ def layer(name: str) -> load.Layer:
     return load.mode_layer(message.mode) if message.mode else load.file_layer(os.fsdecode(message.file))
 
 
-def resolved(name: str, arguments: argparse.Namespace) -> tuple[Resolved, Protection]:
-    """For --workspace, or else the current folder, and under each --ceiling."""
-    workspace = arguments.workspace and os.path.join(os.getcwd(), arguments.workspace)
-    caller = Caller(workspace, None if workspace else os.getcwd(), dict(os.environ))
+def resolved(name: str, arguments: argparse.Namespace, must_exist: bool = False) -> tuple[Resolved, Protection]:
+    """For --workspace, or else the current folder, and under each --ceiling.
+
+    A review often runs on another machine than the policy's, so the paths and sockets that it names may be missing.
+    """
     ceilings = [load_ceiling(os.path.abspath(path)) for path in arguments.ceiling]
     host = installation.host((Locations.from_environment().state,))
-    found = resolve_under(ceilings, [layer(name)], caller, host, Disk())
+    workspace = arguments.workspace and os.path.join(os.getcwd(), arguments.workspace)
+    if workspace and not os.path.isdir(workspace):
+        raise InvalidRequestError(f"cannot use {workspace} as the workspace: there is no such folder")
+    if not workspace and not must_exist:
+        workspace = _stand_in(ceilings, host)
+    caller = Caller(workspace, None if workspace else os.getcwd(), dict(os.environ))
+    found = resolve_under(ceilings, [layer(name)], caller, host, Disk(), must_exist)
     return found, protect(found, Disk())
+
+
+def _stand_in(ceilings: list[load.Policy], host: Host) -> str | None:
+    """An empty workspace, for a review from home or above. As a workspace, those would cover up most other rules."""
+    homes = [os.path.realpath(home) for home in (host.home, host.account_home)]
+    if not any(within(home, os.getcwd()) for home in homes):
+        return None
+    listed = [os.path.expanduser(text) for ceiling in ceilings for _, text in ceiling.all(lambda c: c.workspaces)]
+    return os.path.join(max(listed, key=len, default=homes[0]), STAND_IN)
