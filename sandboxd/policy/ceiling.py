@@ -4,8 +4,9 @@ What a request has by default is narrowed to fit. What it asks for by name, and 
 """
 
 import dataclasses
+import itertools
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NoReturn
 
 from sandboxd.policy import entries, environment, hosts
@@ -49,17 +50,19 @@ def resolve_under(
 def narrow(resolved: Resolved, ceilings: Sequence[Policy], host: Host, disk: Disk) -> Resolved:
     # The caller says what HOME is, so a ceiling's ~ must hold for the daemon's own home as well.
     homes = dict.fromkeys((resolved.places.home, disk.real(host.home or resolved.places.home)))
-    for ceiling in ceilings:
+    asked = resolved
+    # Filtering an open network loses ports, so a ceiling that lists its hosts goes first.
+    for ceiling in sorted(ceilings, key=lambda ceiling: network_rules(ceiling).mode == "open"):
         for home in homes:
-            resolved = _Bound(ceiling, resolved, dataclasses.replace(resolved.places, home=home), disk).narrowed()
+            resolved = _Bound(ceiling, asked, resolved, dataclasses.replace(asked.places, home=home), disk).narrowed()
     return resolved
 
 
 class _Bound:
-    """One ceiling, resolved for one request."""
+    """One ceiling, resolved for one request. `request` is what the ceilings before it have left of `asked`."""
 
-    def __init__(self, ceiling: Policy, request: Resolved, places: Places, disk: Disk) -> None:
-        self._ceiling, self._request, self._places, self._disk = ceiling, request, places, disk
+    def __init__(self, ceiling: Policy, asked: Resolved, request: Resolved, places: Places, disk: Disk) -> None:
+        self._ceiling, self._asked, self._request, self._places, self._disk = ceiling, asked, request, places, disk
         self._name = f"the ceiling {ceiling.layers[-1].origin}"
         self._workspaces = [disk.real(places.absolute(text)) for _, text in ceiling.all(lambda c: c.workspaces)]
         self._sockets = {disk.real(places.absolute(text)) for _, text in ceiling.all(lambda c: c.network.unix_sockets)}
@@ -83,12 +86,13 @@ class _Bound:
         check_usable(rules := self._narrow_paths(), request.places, self._disk)
         network = self._narrow_network()
         variables = self._narrow_environment(open_network=network.mode == "open")
+        files = {layer.origin: "a ceiling" for layer in ceiling.layers if layer.is_file}
         bounds = dict(limits_of(ceiling))
         limits = {key: min(filter(None, (value, bounds[key])), default=None) for key, value in request.limits}
         return dataclasses.replace(
             request,
             rules=rules,
-            sealed=request.sealed | {layer.origin: "a ceiling" for layer in ceiling.layers if layer.is_file},
+            sealed=self._lost_links(rules) | request.sealed | files,
             network=network,
             environment=variables,
             dropped=sorted({*request.dropped, *request.environment.keys() - variables.keys()}),
@@ -117,15 +121,16 @@ class _Bound:
                 if restricted or (rule.access is Access.WRITE and not self._is_listed(rule.path)):
                     continue
             kept.add(rule._replace(origin=self._name))
+        for_ssh = {self._disk.real(self._places.absolute(text)) for text in self._ceiling.builtin.ssh_agent}
         for rule in self._request.rules:  # the sockets that both allow, and what ssh needs with the agent's
-            needed = rule.path in self._request.sockets or (_agent(self._request) and rule.text == entries.SSH_REASON)
+            needed = rule.path in self._request.sockets or (rule.path in for_ssh and rule.text == entries.SSH_REASON)
             if needed and kept.decide(rule.path).basis == "credential":
                 kept.add(rule)
         return kept
 
     def _narrow_paths(self) -> Rules:
         asked, result = self._request.rules, Rules()
-        for rule in asked:
+        for rule in self._asked.rules:
             if rule.basis == "entry" and not self._allows_path(rule.path, rule.access):
                 bound = self._protected.decide(rule.path)
                 raise RefusedError(f"cannot grant {rule.access.value} on {rule.path}: {self._name} forbids it: {bound}")
@@ -139,6 +144,13 @@ class _Bound:
             elif _GIVES[result.decide(path).access] != _GIVES[winner.access]:
                 result.add(_moved(winner, path))
         return result
+
+    def _lost_links(self, rules: Rules) -> dict[str, str]:
+        """A restricted name that is a symlink stays held, though the other side's rule decides where it leads."""
+        kept = {rule.name for rule in rules}
+        restricted = (rule for rule in (*self._rules, *self._request.rules) if rule.access is not Access.WRITE)
+        lost = (rule for rule in restricted if rule.name and rule.name not in kept)
+        return {rule.name: rule.text for rule in lost if self._disk.trace(rule.name).links}
 
     def _allows_path(self, path: str, access: Access) -> bool:
         return _GIVES[access] <= _ALLOWS[self._protected.decide(path).access]
@@ -166,7 +178,7 @@ class _Bound:
         return self._network.mode == "open" or any(inside)
 
     def _narrow_network(self) -> NetworkRules:
-        asked, bound = self._request.network, self._network
+        asked, left, bound = self._asked.network, self._request.network, self._network
         if asked.mode == "open" and asked.explicit and bound.mode != "open":
             self._refuse('network.mode = "open"')
         for pattern in asked.allow:
@@ -181,14 +193,18 @@ class _Bound:
         for outer, inner in asked.publish:
             if bound.mode != "open" and (outer, inner) not in bound.publish:
                 self._refuse(f"publishing the port {inner}")
-        network = dataclasses.replace(asked, deny=asked.deny | dict.fromkeys(bound.deny, self._name))
-        if asked.mode != "open" or (bound.mode == "open" and not bound.deny):
+        network = dataclasses.replace(left, deny=left.deny | dict.fromkeys(bound.deny, self._name))
+        if asked.mode != "open" or (bound.mode == "open" and (left.mode != "open" or not bound.deny)):
             return network
         # An open network cannot be filtered, so it becomes a list of all that the ceiling allows.
-        everything = [Pattern(hosts_, None) for hosts_ in ("*", *_EVERY_ADDRESS)]
-        allow, private = (
-            (everything, _EVERY_ADDRESS) if bound.mode == "open" else (list(bound.allow), list(bound.private))
-        )
+        allow, private, ports = list(bound.allow), list(bound.private), list(bound.host_ports)
+        if bound.mode == "open":
+            allow, private = [Pattern(hosts_, None) for hosts_ in ("*", *_EVERY_ADDRESS)], _EVERY_ADDRESS
+        elif left.mode != "open":
+            allow, ports = _common(left.allow, allow), [port for port in ports if port in left.host_ports]
+            ranges = _common(*([Pattern(one, None) for one in side] for side in (left.private, private)))
+            private = [pattern.hosts for pattern in ranges if not isinstance(pattern.hosts, str)]
+        published = {inner for _, inner in asked.publish}
         return dataclasses.replace(
             network,
             mode="allowlist" if allow else "none",
@@ -196,6 +212,7 @@ class _Bound:
             explicit=True,
             allow=dict.fromkeys(allow, self._name) | asked.allow,
             private=dict.fromkeys(private, self._name),
+            host_ports={port: self._name for port in ports if port not in published} | asked.host_ports,
         )
 
     def _narrow_environment(self, open_network: bool) -> dict[str, str]:
@@ -226,6 +243,15 @@ class _Bound:
 
 def _agent(resolved: Resolved) -> str | None:
     return resolved.sockets[-1] if resolved.policy.last(lambda content: content.network.ssh_agent) else None
+
+
+def _common(ones: Iterable[Pattern], others: Iterable[Pattern]) -> list[Pattern]:
+    """Two patterns either have no host in common, or one includes the other."""
+    return [
+        Pattern(one.hosts if other.includes(one) else other.hosts, one.port or other.port)
+        for one, other in itertools.product(ones, others)
+        if (other.includes(one) or one.includes(other)) and set(one.allowed_ports) & set(other.allowed_ports)
+    ]
 
 
 def _moved(rule: Rule, path: str) -> Rule:
