@@ -2,10 +2,12 @@
 
 import asyncio
 import contextlib
+import functools
 import socket
 from collections.abc import Awaitable, Callable
 
 import dns.exception
+import dns.flags
 import dns.message
 import dns.opcode
 import dns.rcode
@@ -15,6 +17,7 @@ import dns.rrset
 MAX_QUERY_BYTES = 1232
 TTL_SECONDS = 300  # a name keeps its address for the sandbox's life
 IDLE_SECONDS = 10
+CACHED_QUERIES = 256
 
 Lookup = Callable[[str], Awaitable[str | None]]
 """A name's IPv4 address inside the sandbox, or None if it is refused."""
@@ -48,17 +51,35 @@ async def serve_stream(connection: socket.socket, lookup: Lookup) -> None:
 
 async def answer(wire: bytes, lookup: Lookup) -> bytes | None:
     """None for what is no query."""
+    # Most programs ask again for each connection. Without its id, the query is then one that was already parsed.
+    query_id, rest = wire[:2], wire[2:]
+    if (name := _name_asked(rest)) is None:
+        return None
+    return query_id + _response(rest, await lookup(name))
+
+
+@functools.lru_cache(CACHED_QUERIES)
+def _name_asked(rest: bytes) -> str | None:
     try:
-        query = dns.message.from_wire(wire, question_only=True)
-        response = dns.message.make_response(query, recursion_available=True)
+        query = _parse(rest)
     except dns.exception.DNSException:
         return None
-    if query.opcode() != dns.opcode.QUERY or len(query.question) != 1:
+    if query.flags & dns.flags.QR or query.opcode() != dns.opcode.QUERY or len(query.question) != 1:
         return None
-    question = query.question[0]
     # Odd bytes, and dots within a label, come out escaped, and so match no rule.
-    if not (address := await lookup(question.name.to_text(omit_final_dot=True))):
+    return query.question[0].name.to_text(omit_final_dot=True)
+
+
+@functools.lru_cache(CACHED_QUERIES)
+def _response(rest: bytes, address: str | None) -> bytes:
+    response = dns.message.make_response(_parse(rest), recursion_available=True)
+    question = response.question[0]
+    if not address:
         response.set_rcode(dns.rcode.NXDOMAIN)
     elif question.rdtype == dns.rdatatype.A:
         response.answer.append(dns.rrset.from_text(question.name, TTL_SECONDS, "IN", "A", address))
-    return response.to_wire()
+    return response.to_wire()[2:]
+
+
+def _parse(rest: bytes) -> dns.message.Message:
+    return dns.message.from_wire(bytes(2) + rest, question_only=True)
