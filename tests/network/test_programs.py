@@ -118,7 +118,7 @@ def test_the_command_line_allows_a_host_and_names_the_option_for_another(scene):
 @pytest.fixture
 def remote(scene, world, serve, monkeypatch):
     """A bare repository behind a real sshd, and an agent that holds the caller's key."""
-    keys, bare = world.home / ".ssh", scene.outside / "shop.git"
+    keys, bare = world.move_home() / ".ssh", scene.outside / "shop.git"
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
         keys.mkdir(0o700)
         stack.callback(shutil.rmtree, keys)
@@ -133,7 +133,7 @@ def remote(scene, world, serve, monkeypatch):
         agent = stack.enter_context(subprocess.Popen(["ssh-agent", "-D", "-a", f"{folder}/agent"]))
         stack.callback(agent.terminate)
         monkeypatch.setenv("SSH_AUTH_SOCK", f"{folder}/agent")
-        monkeypatch.setenv("HOME", str(world.home))
+        monkeypatch.setenv("HOME", str(keys.parent))
         eventually(lambda: subprocess.run(["ssh-add", "-q", keys / "id_ed25519"]).returncode == 0)
         yield bare
 

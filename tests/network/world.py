@@ -39,15 +39,11 @@ while request := channel.recv(2):
 class World:
     def __init__(self, root, stack):
         self.root, self._lock = root, threading.Lock()
-        self.home = root / "account"
-        """The account's home, as the password file has it inside: ssh looks there and not at $HOME."""
-        self.home.mkdir()
         me = pwd.getpwuid(os.geteuid())
         files = {
             "hosts": "127.0.0.1 localhost\n",
             "resolv.conf": "nameserver 127.0.0.1\nsearch .\n",
             "nsswitch.conf": "passwd: files\ngroup: files\nhosts: files dns\n",
-            "passwd": f"{me.pw_name}:x:{me.pw_uid}:{me.pw_gid}::{self.home}:/bin/sh\n",
         }
         mounts = [["mount", "--bind", str(write(root / name, text)), f"/etc/{name}"] for name, text in files.items()]
         self.ssh_settings = root / "ssh_config.d"
@@ -80,7 +76,19 @@ class World:
         stack.enter_context(self._channel)
         self.socket().close()  # it is ready
         user = ["--user", "--preserve-credentials"] if me.pw_uid else []
-        self.enter = ["nsenter", f"--target={holder.pid}", *user, "--net", "--mount", *as_me]
+        self._enter_as_root = ["nsenter", f"--target={holder.pid}", *user, "--net", "--mount"]
+        self.enter = [*self._enter_as_root, *as_me]
+
+    def move_home(self):
+        """Gives the account a scratch home in the password file, since ssh looks there and not at $HOME.
+
+        Call it just before it is needed: the mount vanishes whenever the machine gains or loses an account.
+        """
+        me, home = pwd.getpwuid(os.geteuid()), self.root / "account"
+        home.mkdir(exist_ok=True)
+        passwd = write(self.root / "passwd", f"{me.pw_name}:x:{me.pw_uid}:{me.pw_gid}::{home}:/bin/sh\n")
+        subprocess.run([*self._enter_as_root, "mount", "--bind", passwd, "/etc/passwd"], check=True)
+        return home
 
     def socket(self, family=socket.AF_INET, kind=socket.SOCK_STREAM):
         with self._lock:
