@@ -59,7 +59,8 @@ def afresh(names, web, daemon, client, monkeypatch):
         monkeypatch.setenv(name, str(web.ca_file))
     before = daemon.log
     yield
-    assert "Traceback" not in daemon.log.removeprefix(before)
+    logged = daemon.log.removeprefix(before)
+    assert "Traceback" not in logged, logged
 
 
 @pytest.fixture

@@ -119,6 +119,7 @@ def test_the_command_line_allows_a_host_and_names_the_option_for_another(scene):
 def remote(scene, world, serve, monkeypatch):
     """A bare repository behind a real sshd, and an agent that holds the caller's key."""
     keys, bare = world.move_home() / ".ssh", scene.outside / "shop.git"
+    scene.run("true")  # uses up the spare sandbox, which was started before that mount
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
         keys.mkdir(0o700)
         stack.callback(shutil.rmtree, keys)
