@@ -38,6 +38,8 @@ class Trail:
                 "network": network.mode,
                 "allow": list(map(str, network.allow)),
                 "deny": list(map(str, network.deny)),
+                "private": list(map(str, network.private)),
+                "host_ports": list(network.host_ports),
                 "sockets": resolved.sockets,
                 "env": sorted(resolved.environment),
                 "limits": {key: value for key, value in resolved.limits if value},
