@@ -76,7 +76,7 @@ def mode_rules(policy: Policy, places: Places, disk: Disk) -> Rules:
 
 def add_entries(rules: Rules, policy: Policy, places: Places, disk: Disk, must_exist: bool = True) -> None:
     """Adds the user's layers, earliest first."""
-    layers = [list(_layer_rules(layer, places, disk)) for layer in policy.layers if not layer.builtin]
+    layers = [list(layer_rules(layer, places, disk)) for layer in policy.layers if not layer.builtin]
     everything = [rule for layer in layers for rule in layer]
     roots = {places.workspace, *(rule.path for rule in (*rules, *everything) if rule.access is Access.WRITE)} - {"/"}
     for layer in layers:
@@ -100,7 +100,7 @@ def _entries(layer: Layer) -> Iterable[tuple[Access, str]]:
     return ((access, text) for access, texts in lists.items() for text in texts)
 
 
-def _layer_rules(layer: Layer, places: Places, disk: Disk) -> Iterator[Rule]:
+def layer_rules(layer: Layer, places: Places, disk: Disk) -> Iterator[Rule]:
     named: dict[str, Rule] = {}
     for access, text in _entries(layer):
         for name in _names(layer, access, text, places, disk):

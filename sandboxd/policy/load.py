@@ -61,6 +61,11 @@ class Policy:
         """A scalar's final value."""
         return next((value for layer in reversed(self.layers) if (value := get(layer.content)) is not None), None)
 
+    def origin_of(self, get: Callable[[PolicyFile], object]) -> str:
+        """The file that gave a scalar its final value, or else the mode."""
+        setter = next((layer for layer in reversed(self.layers) if get(layer.content) is not None), None)
+        return setter.origin if setter and setter.is_file else self.mode
+
     def all(self, get: Callable[[PolicyFile], list[_T]]) -> Iterator[tuple[Layer, _T]]:
         """A list's entries, each with its layer."""
         return ((layer, entry) for layer in self.layers for entry in get(layer.content))
@@ -69,6 +74,13 @@ class Policy:
 def modes() -> list[str]:
     names = sorted(os.listdir(BUILTIN_FOLDER))
     return [name.removesuffix(".toml") for name in names if name.endswith(".toml") and not name.startswith("_")]
+
+
+@functools.cache
+def builtin_data(name: str) -> dict[str, Any]:
+    """A built-in file that is no policy."""
+    with open(os.path.join(BUILTIN_FOLDER, name), "rb") as file:
+        return tomllib.load(file)
 
 
 def mode_layer(name: str) -> Layer:

@@ -11,9 +11,9 @@ from sandboxd.backends.bubblewrap import bwrap, seccomp
 from sandboxd.backends.bubblewrap.jobs import Job, Mounter
 from sandboxd.backends.bubblewrap.plan import Plan
 from sandboxd.backends.channel import ChannelClosedError, Reply, close_all
+from sandboxd.backends.enforceable import refusals
 from sandboxd.guest import landlock
 from sandboxd.policy.resolve import Resolved
-from sandboxd.policy.rules import Access
 from sandboxd_client._errors import PolicyError, SetupError
 
 ANSWER_SECONDS = 10
@@ -134,15 +134,8 @@ class Bubblewrap:
                 f"cannot allow the socket {resolved.sockets[0]} and no other: that needs Landlock ABI "
                 f"{landlock.ABI_UNIX_SOCKETS} (Linux 7.1), and this kernel has {self.abi}"
             )
-        if resolved.network.deny and not resolved.own_network:
-            raise PolicyError(
-                "cannot enforce network.deny on an open network, which is the host's own. "
-                'Use network.mode = "allowlist" with allow = ["*"]'
-            )
-        if resolved.limits.tmp and not resolved.confined:
-            raise PolicyError("cannot enforce limits.tmp: full-access uses the host's own /tmp. Remove that limit")
-        if resolved.rules.decide("/").access is not (Access.READ if resolved.confined else Access.WRITE):
-            raise PolicyError(f"cannot enforce {resolved.rules.decide('/')}: only the mode decides on / itself")
+        for refusal in refusals(resolved):
+            raise PolicyError(f"{refusal.reason}. {refusal.fix}")
 
     def _shape(self, confined: bool, own_network: bool) -> bwrap.Shape:
         table = seccomp.table(confined, unix_sockets=self.abi >= landlock.ABI_UNIX_SOCKETS)
