@@ -39,6 +39,21 @@ def _add_policy(group: Any) -> None:
     show.add_argument("policy", metavar="POLICY", help=_POLICY)
     _add_setting(show)
 
+    explain = _command(group, "policy.explain.explain", "explain", "say whether one action is allowed", "text", "json")
+    explain.add_argument("policy", metavar="POLICY", help=_POLICY)
+    explain.add_argument("action", choices=("read", "write", "connect"), type=str.lower)
+    explain.add_argument("target", metavar="TARGET", help="a path; for connect, HOST:PORT or a unix socket's path")
+    _add_setting(explain)
+
+    diff = _command(group, "policy.diff.diff", "diff", "compare meanings; exits 1 if NEW allows more", "text", "json")
+    diff.add_argument("old", metavar="OLD", help=_POLICY)
+    diff.add_argument("new", metavar="NEW", help=_POLICY)
+    _add_setting(diff)
+
+    verify = _command(group, "policy.verify.verify", "verify", "probe each rule in a real sandbox", "text", "json")
+    verify.add_argument("policy", metavar="POLICY", help=_POLICY)
+    verify.add_argument("--workspace", metavar="DIR", help="by default, the nearest folder that holds .git")
+
 
 def _add_audit(group: Any) -> None:
     show = _command(group, "audit.show", "show", "print records, one on each line", "text", "json")

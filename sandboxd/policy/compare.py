@@ -1,0 +1,269 @@
+"""Finds what one policy allows and another does not. Both are resolved for the same workspace and caller."""
+
+import dataclasses
+import ipaddress
+import itertools
+import re
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from sandboxd.policy import environment, hosts
+from sandboxd.policy.disk import Disk, child, parent
+from sandboxd.policy.hosts import Address, Host, Pattern, Range
+from sandboxd.policy.network import NetworkRules
+from sandboxd.policy.protect import Protection, protect
+from sandboxd.policy.resolve import ABSENT_AGENT, Resolved
+from sandboxd.policy.rules import Access, Rule, Rules
+from sandboxd.policy.unmatched import hide_globs, would_hide
+
+# A private temporary folder gives nothing of the host's. What is written to a cache can reach a later run.
+_GIVES = {Access.HIDE: 0, Access.TEMP: 0, Access.READ: 1, Access.CACHE: 2, Access.WRITE: 3}
+_KINDS = {Access.READ: "read", Access.CACHE: "cache", Access.WRITE: "write"}
+_WILDCARD = re.compile(r"[*?]|\[(!?)(.[^\]]*)\]")
+_URL_WITH_PASSWORD = "https://user:password@example.com"
+
+
+class Change(NamedTuple):
+    kind: str
+    target: str
+    """A concrete path, host, variable or setting that only one side allows."""
+    without: str
+    """What the side that does not allow it says."""
+    allowed_by: str
+    certain: bool = True
+    """False where a glob, or a file that may exist elsewhere, makes it undecidable."""
+
+
+def widenings(old: Resolved, new: Resolved, disk: Disk) -> list[Change]:
+    """All that `new` allows and `old` does not. With the two swapped, these are the narrowings."""
+    # Each policy's own file is sealed, which is no difference between them.
+    sealed = old.sealed | new.sealed
+    before, after = (protect(dataclasses.replace(side, sealed=sealed), disk) for side in (old, new))
+    found: dict[tuple[str, str], Change] = {}
+    for change in itertools.chain(
+        _settings(old, new),
+        _paths(before.rules, after.rules),
+        _symlinks(before, after, disk),
+        _protected_elsewhere(old, new),
+        _globs(old, new, disk),
+        _connections(old.network, new.network),
+        _resolutions(old.network, new.network),
+        _local_services(old, new),
+        _variables(old, new),
+        _limits(old, new),
+    ):
+        found.setdefault((change.kind, change.target), change)
+    return list(found.values())
+
+
+def _settings(old: Resolved, new: Resolved) -> Iterator[Change]:
+    if old.confined and not new.confined:
+        yield Change("mode", new.policy.mode, old.policy.mode, "no security boundary")
+    if old.keeps_caches < new.keeps_caches:
+        yield Change("setting", "filesystem.caches", "caches end with the sandbox", "caches last from run to run")
+    if any(rule.access is Access.WRITE for rule in new.rules):
+        if old.git_read_only > new.git_read_only:
+            yield Change("setting", "filesystem.git", "git is read-only", "commands may commit")
+        if _is_staged(old) > _is_staged(new):
+            yield Change("setting", "stage", "writes wait until they are applied", "writes reach the workspace at once")
+
+
+def _is_staged(resolved: Resolved) -> bool:
+    return bool(resolved.policy.last(lambda content: content.stage))
+
+
+def _paths(old: Rules, new: Rules) -> Iterator[Change]:
+    """Access changes only where one side has a rule, so those paths stand for all others."""
+
+    def gives(path: str) -> tuple[int, int]:
+        return _GIVES[old.decide(path).access], _GIVES[new.decide(path).access]
+
+    for path in (rule.path for rule in Rules([*old, *new])):
+        before, after = gives(path)
+        if after > before and (path == "/" or gives(parent(path)) != (before, after)):
+            yield Change(_KINDS[new.decide(path).access], path, str(old.decide(path)), str(new.decide(path)))
+
+
+def _symlinks(old: Protection, new: Protection, disk: Disk) -> Iterator[Change]:
+    """A rule that names a symlink also holds it in place, which a rule that names its target does not."""
+    held = {link for name in new.names for link in disk.trace(name).links}
+    for name, rule in old.names.items():
+        for link in disk.trace(name).links:
+            if link not in held and old.rules.writable(parent(link)) and new.rules.writable(parent(link)):
+                yield Change("write", link, str(rule), "the symlink can be replaced")
+
+
+def _protected_elsewhere(old: Resolved, new: Resolved) -> Iterator[Change]:
+    """A write entry lifts a name's protection, which may apply only in another checkout or starting folder."""
+    builtin = old.policy.builtin
+    names = "|".join(re.escape(name) for name in builtin.protected if not name.startswith("~"))
+    in_git = "|".join(map(re.escape, builtin.git))
+    protected = re.compile(rf"/({names}|\.git(/.+)?/({in_git}))(/|\Z)|/\.git\Z", re.DOTALL)
+    lifted = {rule.path for rule in _write_entries(old)}
+    for rule in _write_entries(new) if old.confined else ():
+        below = rule.path.removeprefix(new.places.workspace)
+        if rule.path not in lifted and protected.search(below):
+            yield Change("write", rule.path, "protected wherever git or an editor would use it", str(rule), False)
+
+
+def _write_entries(resolved: Resolved) -> list[Rule]:
+    return [rule for rule in resolved.rules if rule.basis == "entry" and rule.access is Access.WRITE]
+
+
+def _globs(old: Resolved, new: Resolved, disk: Disk) -> Iterator[Change]:
+    before, after = hide_globs(old, disk), hide_globs(new, disk)
+    for glob, rule in before.items():
+        if glob not in after and (glob.parts or new.rules.decide(glob.base).access is not Access.HIDE):
+            example = "/".join(_instance(part) for part in glob.parts if part != "**")
+            path = child(glob.base, example) if example else glob.base
+            yield Change("read", path, str(rule), "it has no such glob", False)
+    for rule in new.rules:  # an exception to a glob, for a path that is not here today
+        hidden = _GIVES[rule.access] and would_hide(old, before, rule.path)
+        if hidden and _GIVES[old.rules.decide(rule.path).access] and not would_hide(new, after, rule.path):
+            yield Change(_KINDS[rule.access], rule.path, str(hidden), str(rule), False)
+
+
+def _instance(glob: str) -> str:
+    """A name that the glob is likely to match."""
+    return _WILDCARD.sub(lambda found: found[2][0] if found[2] and not found[1] else "X", glob)
+
+
+def _connections(old: NetworkRules, new: NetworkRules) -> Iterator[Change]:
+    """One example for each entry that is added to `allow` or gone from `deny`, if it makes a difference."""
+    examples = _Examples(old, new)
+    suspects = [(pattern, pattern.allowed_ports) for pattern in new.allow if pattern not in old.allow]
+    suspects += [(pattern, examples.ports_of(pattern)) for pattern in old.deny if pattern not in new.deny]
+    if new.mode == "open" and old.mode != "open":
+        yield Change("network", "any host and port", f"network.mode is {old.mode}", f"it is open ({new.origin})")
+    for pattern, ports in suspects:
+        for host, port in itertools.product(examples.hosts_of(pattern), ports):
+            if (after := new.decide(host, port)).allowed and not (before := old.decide(host, port)).allowed:
+                yield Change("connect", hosts.spell(host, port), before.rule, after.rule)
+                break
+
+
+def _resolutions(old: NetworkRules, new: NetworkRules) -> Iterator[Change]:
+    """The addresses that a name, which both allow, may newly lead to."""
+    examples = _Examples(old, new)
+    suspects = [Pattern(addresses, None) for addresses in new.private if addresses not in old.private]
+    suspects += [pattern for pattern in old.deny if pattern not in new.deny and not isinstance(pattern.hosts, str)]
+    names = {}
+    for port in examples.ports if suspects else ():
+        shared = (name for name in examples.names if old.decide(name, port).allowed and new.decide(name, port).allowed)
+        names[port] = next(shared, None)
+    for pattern in suspects:
+        addresses = [host for host in examples.hosts_of(pattern) if not isinstance(host, str)]
+        # Even a public address needs `private` if it is the machine's own.
+        for is_own, address, port in itertools.product((False, True), addresses, examples.ports_of(pattern)):
+            if name := names[port]:
+                own = [hosts.destination(address)] if is_own else []
+                before, after = (side.decide(name, port, address, own) for side in (old, new))
+                if after.allowed and not before.allowed:
+                    granted = f'network.private = ["{pattern.hosts}"]' if pattern not in old.deny else after.rule
+                    yield Change("connect", f"{hosts.spell(name, port)} at {address}", before.rule, granted)
+                    break
+
+
+class _Examples:
+    """Hosts and ports that stand for all others: at least one from each set that the entries treat alike."""
+
+    def __init__(self, *sides: NetworkRules) -> None:
+        patterns = [pattern for side in sides for pattern in (*side.allow, *side.deny)]
+        written = dict.fromkeys(pattern.hosts for pattern in patterns if isinstance(pattern.hosts, str))
+        taken = {label for name in written for label in name.split(".")}
+        label = next(label for number in itertools.count() if (label := f"any{number or ''}") not in taken)
+        self.names = [f"{label}.example" if name == "*" else name.replace("*", label) for name in (*written, "*")]
+        ranges = [pattern.hosts for pattern in patterns if not isinstance(pattern.hosts, str)]
+        self._edges = list(dict.fromkeys(_edges([*ranges, *(found for side in sides for found in side.private)])))
+        named = dict.fromkeys((443, 80, *(pattern.port for pattern in patterns if pattern.port)))
+        self.ports = [*named, *itertools.islice((port for port in range(1, 65536) if port not in named), 1)]
+
+    def ports_of(self, denied: Pattern) -> tuple[int, ...]:
+        return (denied.port,) if denied.port else tuple(self.ports)
+
+    def hosts_of(self, pattern: Pattern) -> list[Host]:
+        if isinstance(pattern.hosts, str):
+            return list(filter(pattern.covers, self.names))
+        # Points across the range find its public part, where both of its ends are not public.
+        across = (
+            part[0] for part in pattern.hosts.subnets(min(8, pattern.hosts.max_prefixlen - pattern.hosts.prefixlen))
+        )
+        return [a for a in (*self._edges, *across) if pattern.covers(a) or pattern.covers(hosts.destination(a))]
+
+
+def _edges(ranges: Iterable[Range]) -> Iterator[Address]:
+    """Each range's ends and their neighbours, also as NAT64 spells them."""
+    for addresses in ranges:
+        first, last = int(addresses[0]), int(addresses[-1])
+        for number in (first, last, first - 1, last + 1):
+            if 0 <= number < 2**addresses.max_prefixlen:
+                yield (address := type(addresses[0])(number))
+                if address.version == 4:
+                    yield ipaddress.IPv6Address(f"64:ff9b::{address}")
+                else:
+                    yield hosts.destination(address)
+
+
+def _local_services(old: Resolved, new: Resolved) -> Iterator[Change]:
+    for port in new.network.host_ports:
+        if not (before := old.network.decide_host_port(port)).allowed:
+            yield Change("connect", f"localhost:{port}", before.rule, new.network.decide_host_port(port).rule)
+    for (outer, inner), origin in new.network.publish.items() if old.own_network else ():
+        if (outer, inner) not in old.network.publish:
+            yield Change("publish", f"{outer}:{inner}", "not published", f"network.publish in {origin}")
+    if old.confined:
+        had, has = (bool(side.policy.last(lambda content: content.network.ssh_agent)) for side in (old, new))
+        if has and not had:
+            yield Change("socket", "$SSH_AUTH_SOCK", "no ssh agent", "network.ssh_agent = true")
+        for path in new.sockets[:-1] if has else new.sockets:
+            if path not in old.sockets and path != ABSENT_AGENT:
+                yield Change("socket", path, "the host's unix sockets are closed", "network.unix_sockets")
+
+
+def _variables(old: Resolved, new: Resolved) -> Iterator[Change]:
+    """It never shows a value, which may be a secret."""
+
+    def gets(side: Resolved, name: str, value: str = "") -> bool:
+        return name not in values[side is new] and bool(
+            environment.passed(side.policy, {name: value}, not side.own_network)
+        )
+
+    values = environment.fixed(old.policy), environment.fixed(new.policy)
+    passed = dict.fromkeys(pattern for _, pattern in old.policy.all(lambda content: content.env.pass_))
+    for layer, pattern in new.policy.all(lambda content: content.env.pass_):
+        entry = f'env.pass = ["{pattern}"] in {layer.origin}'
+        if environment.is_glob(pattern):
+            if pattern not in passed and not any(_includes(other, pattern) for other in passed):
+                certain = gets(new, name := _instance(pattern)) and not gets(old, name)
+                yield Change("env", name if certain else pattern, "no entry is known to pass it", entry, certain)
+        elif gets(new, pattern) and not gets(old, pattern):
+            yield Change("env", pattern, "not passed", entry)
+        elif not layer.builtin and gets(new, pattern) and not gets(old, pattern, _URL_WITH_PASSWORD):
+            yield Change("env", pattern, "a glob passes it, but not if it is a URL with a password", entry)
+    for name, value in values[1].items():
+        if values[0].get(name) != value:
+            yield Change("env", name, "set to another value" if name in values[0] else "not set", "env.set")
+    for name in values[0]:
+        if gets(new, name):
+            yield Change("env", name, "env.set replaces the caller's value", "the caller's value is passed")
+
+
+def _includes(outer: str, inner: str) -> bool:
+    """Whether one glob surely matches all that another does. It knows only PREFIX*SUFFIX."""
+    prefix, star, suffix = outer.partition("*")
+    literals = _WILDCARD.sub("\0", inner).split("\0")
+    plain = bool(star) and len(literals) > 1 and not environment.is_glob(prefix + suffix)
+    return outer == "*" or (plain and literals[0].startswith(prefix) and literals[-1].endswith(suffix))
+
+
+def _limits(old: Resolved, new: Resolved) -> Iterator[Change]:
+    def in_force(resolved: Resolved) -> dict[str, float | None]:
+        limits = resolved.limits  # temporary files count as memory, and get half of it unless `tmp` is set
+        return dict(limits) | {"tmp": limits.tmp or (limits.memory and limits.memory // 2)}
+
+    after = in_force(new)
+    for key, bound in in_force(old).items():
+        if bound and (after[key] or float("inf")) > bound:
+            unit = {"timeout": " seconds", "processes": ""}.get(key, " bytes")
+            texts = (f"{value:,.15g}{unit}" if value else "no limit" for value in (bound, after[key]))
+            yield Change("limit", f"limits.{key}", next(texts), next(texts))
