@@ -26,12 +26,15 @@ def replace(path: bytes, data: bytes, expected: tuple[int, int, int] | None) -> 
             if before:
                 os.fchmod(file.fileno(), stat.S_IMODE(before.st_mode))
             file.write(data)
+            if before and before.st_mode & (stat.S_ISUID | stat.S_ISGID):  # which a write clears
+                file.flush()
+                os.fchmod(file.fileno(), stat.S_IMODE(before.st_mode))
         _require(path, expected)
         os.rename(temporary, path)
     except OSError as error:
         with contextlib.suppress(OSError):
             os.unlink(temporary)
-        if not before or error.errno not in (errno.EROFS, errno.EACCES, errno.EBUSY):
+        if not before or error.errno not in (errno.EROFS, errno.EACCES, errno.EPERM, errno.EBUSY):
             raise
         _require(path, expected)
         _overwrite(path, data)

@@ -67,7 +67,9 @@ async def replace(sandbox: Sandbox, path: bytes, data: bytes, expected: tuple[in
         # The runner finishes whatever happens to this call, so the sandbox must count as live until then.
         asking = asyncio.ensure_future(_ask(sandbox, "replace", path, data, expected))
         try:
-            (await asyncio.shield(asking)).checked()
+            if (reply := await asyncio.shield(asking)).errno == errno.EINVAL:  # only the number comes back
+                raise OSError(errno.EINVAL, "Not a regular file")
+            reply.checked()
         finally:
             await asyncio.wait([asking])
 
