@@ -104,6 +104,6 @@ class Grep(Input):
     """Search files' content with ripgrep, leaving out those that .gitignore names. Returns path:line:text."""
 
     read_only = True
-    pattern: Text = Field(max_length=1 << 16, description="A regular expression. Begin it with (?i) to ignore case.")
+    pattern: Text = Field(max_length=1 << 16, description="A regular expression, for one line. (?i) ignores case.")
     path: Path = Field(default=".", description="The file or folder to search; by default, the starting folder.")
     glob: Text | None = Field(default=None, max_length=4096, description="Only files that match this, such as *.py.")

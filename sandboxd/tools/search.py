@@ -15,22 +15,24 @@ SEARCH_SECONDS = 60
 _RIPGREP = ["rg", "--no-config", "--no-messages", "--hidden", "--no-require-git", "--null"]
 _NOT_GIT = "--glob=!.git"  # last, since a later glob wins
 _NARROW = "Search a smaller folder, or use a narrower pattern."
+_IGNORED = "What .gitignore names is left out, unless you give it as `path`."
+# A match is NAME, a NUL and a line, and a name may hold a line break. A note about a binary file has no NUL.
+_FOUND = re.compile(rb"(?:\./)?(?:([^\0\n]*):( (?:binary file|WARNING: stopped) [^\0\n]*)|([^\0]*)\0(.*?))\r?\n")
 
 
 async def glob(sandbox: Sandbox, overflow: Overflow, call: inputs.Glob) -> ToolResult:
-    folder, pattern = call.path, call.pattern
-    if outside := re.match(r"(/|(\./)?(\.\./)+)([^*?\[{/]*/)*", pattern):  # ripgrep's globs cannot leave its folder
-        folder, pattern = os.path.join(folder, outside[0]), "/" + pattern[outside.end() :]
+    folder, pattern = _rooted(sandbox, call.path, call.pattern)
     if not await _is_folder(sandbox, folder):
         raise ToolError(f"{folder} is a file. Give a folder as `path`.")
     matching = await _listing(sandbox, folder, _option(pattern))
     names = sorted(matching & await _not_ignored(sandbox, folder, pattern)) if matching else []
     text = await overflow.fit(b"\n".join(_shown(folder, name) for name in names))
-    return ToolResult(text or "No files match. Those that .gitignore names are left out.")
+    return ToolResult(text or f"No files match. For all that a folder holds, use FOLDER/**. {_IGNORED}")
 
 
 async def grep(sandbox: Sandbox, overflow: Overflow, call: inputs.Grep) -> ToolResult:
-    folder, subject = (call.path, ".") if await _is_folder(sandbox, call.path) else (".", os.path.join(".", call.path))
+    path, only = _rooted(sandbox, call.path, call.glob or "")
+    folder, subject = (path, ".") if await _is_folder(sandbox, path) else (".", os.path.join(".", path))
     options = [
         "--line-number",
         "--with-filename",
@@ -39,23 +41,34 @@ async def grep(sandbox: Sandbox, overflow: Overflow, call: inputs.Grep) -> ToolR
         "--max-columns-preview",
         "--crlf",
     ]
-    options += [_option(call.glob)] if call.glob else []
+    options += [_option(only)] if only else []
     output = await _ripgrep(sandbox, folder, *options, _NOT_GIT, f"--regexp={call.pattern}", "--", subject)
-    found = [line.removeprefix(b"./").partition(b"\0") for line in output.replace(b"\r\n", b"\n").split(b"\n") if line]
-    if call.glob and subject == "." and found:
-        kept = await _not_ignored(sandbox, folder, call.glob)
+    found = [(binary or name, note or line) for binary, note, name, line in _FOUND.findall(output)]
+    if only and subject == "." and found:
+        kept = await _not_ignored(sandbox, folder, only)
         found = [parts for parts in found if parts[0] in kept]
     found.sort(key=lambda parts: parts[0])
-    text = await overflow.fit(b"\n".join(_shown(folder, name) + b":" + rest for name, _, rest in found))
-    return ToolResult(text or "No matches. Files that .gitignore names are left out.")
+    text = await overflow.fit(b"\n".join(_shown(folder, name) + b":" + rest for name, rest in found))
+    return ToolResult(text or f"No matches. {_IGNORED}")
+
+
+def _rooted(sandbox: Sandbox, folder: str, pattern: str) -> tuple[str, str]:
+    """ripgrep's globs cannot leave its folder, so a pattern that does so moves the folder."""
+    pattern = sandbox.resolved.places.home + pattern[1:] if pattern.startswith("~/") else pattern
+    pattern += "**" if pattern.endswith("/") else ""
+    if outside := re.match(r"(/|(\./)?(\.\./)+)([^*?\[{/]*/)*", pattern):
+        return os.path.join(folder, outside[0]), "/" + pattern[outside.end() :]
+    return folder, pattern
 
 
 def _option(pattern: str) -> str:
+    pattern = f"\\{pattern}" if pattern.startswith("#") else pattern  # or it is a comment, and all files match
     return f"--glob={pattern[1:] if pattern.startswith('./') else pattern}"
 
 
 def _shown(folder: str, name: bytes) -> bytes:
-    return name if folder == "." else os.path.join(os.fsencode(folder.removeprefix("./")), name)
+    path = name if folder == "." else os.path.join(os.fsencode(folder.removeprefix("./")), name)
+    return path.replace(b"\n", b"\\n")
 
 
 async def _not_ignored(sandbox: Sandbox, folder: str, pattern: str) -> set[bytes]:
