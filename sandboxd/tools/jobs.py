@@ -21,8 +21,10 @@ QUIET_SECONDS = 0.2  # after which its answer counts as whole
 
 
 class Job:
-    def __init__(self, sandbox: Sandbox, execution: Execution, stdin: AsyncIterator[bytes]) -> None:
-        self.execution = execution
+    def __init__(
+        self, sandbox: Sandbox, execution: Execution, stdin: AsyncIterator[bytes], timeout: float | None
+    ) -> None:
+        self.execution, self.timeout = execution, timeout
         self.unread = HeadAndTail(UNREAD_BYTES)
         self.stopped = self.reported = False
         self._stirred = asyncio.Event()
@@ -57,13 +59,13 @@ class Jobs:
         self._jobs: dict[str, Job] = {}
         self._ids = map(str, itertools.count(1))
 
-    def start(self, execution: Execution, stdin: AsyncIterator[bytes]) -> ToolResult:
+    def start(self, execution: Execution, stdin: AsyncIterator[bytes], timeout: float | None) -> ToolResult:
         ended = [name for name, job in self._jobs.items() if job.ended.done()]
         if len(self._jobs) - len(ended) >= MAX_RUNNING:
             raise ToolError(f"{MAX_RUNNING} jobs are running already. Stop one with the `job` tool first.")
         for name in ended[:-MAX_ENDED]:
             del self._jobs[name]
-        self._jobs[name := next(self._ids)] = Job(self._sandbox, execution, stdin)
+        self._jobs[name := next(self._ids)] = Job(self._sandbox, execution, stdin, timeout)
         return ToolResult(f'Started job {name}. Use the `job` tool with id "{name}" to read, wait, type or stop.')
 
     async def act(self, call: inputs.Job) -> ToolResult:
@@ -99,5 +101,5 @@ class Jobs:
             job.reported, found = True, found + [denial for denial in result.denials if not denial.observed]
         if job.stopped:
             return with_denials(ToolResult(f"{output}[job {name} was stopped]", exit_code=result.exit_code), found)
-        text = f"{output}[job {name} has ended] {ending(result)}"
+        text = f"{output}[job {name} has ended] {ending(self._sandbox, result, job.timeout, background=True)}"
         return with_denials(ToolResult(text, bool(result.exit_code), exit_code=result.exit_code), found)

@@ -1,6 +1,5 @@
 """Puts what happened into words for a model."""
 
-import contextlib
 import dataclasses
 import itertools
 import os
@@ -8,6 +7,7 @@ import re
 
 from sandboxd.runtime import denials, files
 from sandboxd.runtime.sandbox import Sandbox
+from sandboxd.tools.scratch import Scratch
 from sandboxd_client import Denial, ToolResult
 from sandboxd_client._explain import explain_denial
 from sandboxd_client._text import printable
@@ -57,10 +57,9 @@ def plain(output: bytes) -> str:
 class Overflow:
     """Shortens long output, and saves the whole of it inside the sandbox."""
 
-    def __init__(self, sandbox: Sandbox) -> None:
-        self._sandbox = sandbox
-        self._paths = [f"/tmp/sandboxd-{sandbox.id}-{number}.txt" for number in range(1, SAVED_FILES + 1)]
-        self._next = itertools.cycle(self._paths)
+    def __init__(self, sandbox: Sandbox, scratch: Scratch) -> None:
+        self._sandbox, self._scratch = sandbox, scratch
+        self._names = itertools.cycle(f"sandboxd-output-{number}.txt" for number in range(1, SAVED_FILES + 1))
         self._shown = min(SHOWN_BYTES, sandbox.resolved.limits.output or SHOWN_BYTES)
 
     async def fit(self, output: bytes, omitted: int = 0) -> str:
@@ -71,16 +70,10 @@ class Overflow:
         head, tail = head.rpartition(b"\n")[0] or head, tail[:-1].partition(b"\n")[2] + tail[-1:]
         tail = tail if len(tail) > self._shown // 4 else output[len(output) - self._shown // 2 :]
         try:
-            await files.replace(self._sandbox, os.fsencode(path := next(self._next)), output)
+            await files.replace(self._sandbox, os.fsencode(path := self._scratch.path(next(self._names))), output)
             saved = f"Its first and last {len(output) // 2:,} bytes are" if omitted else "All of it is"
             saved = f"{saved} in {path} (use read or grep on it)"
         except OSError as error:
             saved = f"It could not be saved: {error.strerror}"
         cut = len(output) + omitted - len(head) - len(tail)
         return f"{plain(head)}\n[... {cut:,} bytes of output cut here. {saved} ...]\n{plain(tail)}"
-
-    def remove(self) -> None:
-        """Only Full Access shares the host's /tmp."""
-        for path in () if self._sandbox.resolved.confined else self._paths:
-            with contextlib.suppress(OSError):
-                os.unlink(path)

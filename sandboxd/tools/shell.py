@@ -19,6 +19,7 @@ from sandboxd.runtime.sandbox import Sandbox
 from sandboxd.runtime.streams import Terminal
 from sandboxd.tools.inputs import DEFAULT_SECONDS
 from sandboxd.tools.results import SAVED_BYTES, Overflow, ToolError, with_denials
+from sandboxd.tools.scratch import Scratch
 from sandboxd_client import Result, ToolResult
 from sandboxd_client._explain import explain_ending
 
@@ -35,13 +36,14 @@ _NEVER_BLOCK = {
 # command's lines from 1. The state is saved twice over: a command may exit early, or set an EXIT trap of its own.
 _WRAPPER = b"""\
 __sandboxd_save() { builtin trap - ERR DEBUG RETURN; builtin set +aeuvxC; [[ $__sandboxd_file ]] && {
-builtin printf '%s\\0' "$PWD"; builtin umask -p; builtin export -n PWD SHLVL; builtin export -p;
-builtin declare -f; builtin printf '\\0'; } > "$__sandboxd_file"; __sandboxd_file=; };
-builtin shopt -s extglob; builtin source /dev/stdin;
-if [[ -t 1 ]]; then exec 0<&1; else exec </dev/null; fi;
-builtin trap '{ __sandboxd_save; } &>/dev/null' EXIT; builtin eval "$__sandboxd_command";
+builtin export -n PWD SHLVL __sandboxd_status; builtin printf '%s\\0' "$PWD"; builtin declare -f; builtin printf '\\0';
+builtin compgen -e; builtin printf '\\0'; builtin shopt -p extglob; builtin umask -p; builtin declare -px;
+builtin printf '\\0'; } > "$__sandboxd_file"; __sandboxd_file=; };
+builtin source /dev/stdin 2>/dev/null; if [[ -t 1 ]]; then exec 0<&1; else exec </dev/null; fi;
+builtin trap '{ __sandboxd_save; } &>/dev/null' EXIT; builtin eval -- "$__sandboxd_command";
 { __sandboxd_status=$?; __sandboxd_save; } &>/dev/null; builtin exit "$__sandboxd_status"\
 """.replace(b"\n", b" ")
+_NOT_CARRIED = "[Changes to the working folder, variables and functions did not carry over from this call.]"
 
 
 @dataclass(frozen=True)
@@ -51,8 +53,8 @@ class _State:
 
 
 class Shell:
-    def __init__(self, sandbox: Sandbox, overflow: Overflow) -> None:
-        self._sandbox, self._overflow = sandbox, overflow
+    def __init__(self, sandbox: Sandbox, overflow: Overflow, scratch: Scratch) -> None:
+        self._sandbox, self._overflow, self._scratch = sandbox, overflow, scratch
         self._first: _State | None = None
         self._state: _State | None = None
 
@@ -63,16 +65,14 @@ class Shell:
         if not self._first:  # to tell, among parallel calls, those that changed the state from those that did not
             self._first = (await self._run(":", DEFAULT_SECONDS, None))[2]
             self._state = self._state or self._first
-        before = self._state
-        execution, result, after = await self._run(command, timeout or DEFAULT_SECONDS, before)
+        before, timeout = self._state, timeout or DEFAULT_SECONDS
+        execution, result, after = await self._run(command, timeout, before)
         if after and after != before:
             self._state = after
         output = await self._overflow.fit(result.stdout, execution.output.kept[STDOUT].omitted)
-        text = (
-            output + ("\n" if output and not output.endswith("\n") else "") + ending(result)
-            if result.exit_code
-            else output
-        )
+        notes = [ending(self._sandbox, result, timeout)] if result.exit_code else []
+        notes += [] if after else [_NOT_CARRIED]
+        text = output + ("\n" if notes and output and not output.endswith("\n") else "") + "\n".join(notes)
         return with_denials(
             ToolResult(text or "(no output)", bool(result.exit_code), exit_code=result.exit_code), result.denials
         )
@@ -84,7 +84,9 @@ class Shell:
         return Execution(self._sandbox, launch, streamed=True, role="job"), stdin
 
     async def _run(self, command: str, timeout: float, state: _State | None) -> tuple[Execution, Result, _State | None]:
-        file = f"/tmp/.sandboxd-{secrets.token_hex(8)}"
+        file = ""
+        with contextlib.suppress(OSError):
+            file = self._scratch.path(f".sandboxd-{secrets.token_hex(8)}")
         launch, stdin = self._command(command, timeout, state, file, None)
         execution = Execution(self._sandbox, launch, keep=SAVED_BYTES)
         result = await execution.complete(stdin)
@@ -94,8 +96,7 @@ class Shell:
         with contextlib.suppress(OSError):  # as after a kill, or with a full /tmp: the state stays as it was
             async with files.opened(self._sandbox, file.encode(), os.O_RDONLY | os.O_NOFOLLOW, unlink=True) as opened:
                 saved = opened.read(min(os.fstat(opened.fileno()).st_size, MAX_STATE_BYTES))
-        parts = saved.split(b"\0")
-        return execution, result, _State(parts[0], parts[1]) if len(parts) == 3 else None
+        return execution, result, _parse_state(saved)
 
     def _command(
         self, command: str, timeout: float | None, state: _State | None, file: str, terminal: Terminal | None
@@ -105,6 +106,7 @@ class Shell:
             if state:
                 cwd = shlex.quote(os.fsdecode(state.cwd))
                 settings += f'builtin cd -- {cwd} 2>/dev/null || echo {cwd} "is gone; this runs in $PWD"\n'
+                settings += "builtin unset OLDPWD\n"  # or that cd would count as the command's change of state
             yield os.fsencode(settings) + (state.script if state else b"")
 
         # With a state, bash starts with no variables, so that one that was unset stays unset.
@@ -116,7 +118,22 @@ class Shell:
         return Command(argv, b"", env, timeout, True, terminal, inherit_env=not state, wraps=asked), stdin()
 
 
-def ending(result: Result) -> str:
-    advice = {"timeout": " Pass a longer `timeout`, or run it with `background` set."}.get(result.ending, "")
+def _parse_state(saved: bytes) -> _State | None:
+    if len(parts := saved.split(b"\0")) != 5:
+        return None
+    cwd, functions, exported, settings, _ = parts
+    # Functions go first, since a variable can change what bash parses; in an eval, so that a bad one stops no more.
+    script = b"builtin shopt -s extglob; builtin eval %s\n" % os.fsencode(shlex.quote(os.fsdecode(functions)))
+    # These are read-only, so their declarations fail.
+    script += b"".join(b"builtin export %s\n" % name for name in (b"UID", b"EUID") if name in exported.split())
+    return _State(cwd, script + settings)
+
+
+def ending(sandbox: Sandbox, result: Result, timeout: float | None, background: bool = False) -> str:
+    advice, cap = "", sandbox.resolved.limits.timeout
+    if result.ending == "timeout" and cap and cap <= (timeout or cap):
+        advice = f" The policy allows a command {cap:g} s, even in the background, so work in smaller steps."
+    elif result.ending == "timeout":
+        advice = f" Pass a longer `timeout`{'' if background else ', or run it with `background` set'}."
     reason = explain_ending(result)
     return f"[exit code {result.exit_code}{': ' + reason + '.' if reason else ''}{advice}]"

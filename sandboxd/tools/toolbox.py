@@ -10,8 +10,9 @@ from sandboxd.runtime.sandbox import Sandbox
 from sandboxd.tools import editing, inputs, reading, search
 from sandboxd.tools.jobs import Jobs
 from sandboxd.tools.results import Overflow, ToolError, with_denials
+from sandboxd.tools.scratch import Scratch
 from sandboxd.tools.shell import Shell
-from sandboxd_client import Tool, ToolResult
+from sandboxd_client import SandboxLostError, Tool, ToolResult
 
 INPUTS: dict[str, type[inputs.Input]] = {
     model.__name__.lower(): model
@@ -40,9 +41,10 @@ def _schema(model: type[inputs.Input]) -> dict[str, Any]:
 
 class Toolbox:
     def __init__(self, sandbox: Sandbox) -> None:
-        self._sandbox, self._overflow = sandbox, Overflow(sandbox)
-        self._shell, self._jobs = Shell(sandbox, self._overflow), Jobs(sandbox, self._overflow)
-        sandbox.at_close(self._overflow.remove)
+        scratch = Scratch(sandbox.resolved.confined)
+        self._sandbox, self._overflow = sandbox, Overflow(sandbox, scratch)
+        self._shell, self._jobs = Shell(sandbox, self._overflow, scratch), Jobs(sandbox, self._overflow)
+        sandbox.at_close(scratch.remove)
 
     async def call(self, name: str, input_json: str) -> ToolResult:
         """Raises only if the sandbox itself is gone."""
@@ -50,6 +52,9 @@ class Toolbox:
             return await self._dispatch(_parse(name, input_json))
         except ToolError as error:
             return with_denials(ToolResult(str(error), is_error=True), error.denials)
+        except SandboxLostError as error:
+            self._sandbox.raise_if_closed()
+            return ToolResult(f"The call was cut short: {error}. Check what it did, and try again.", is_error=True)
 
     async def _dispatch(self, call: inputs.Input) -> ToolResult:
         sandbox = self._sandbox
@@ -58,7 +63,7 @@ class Toolbox:
                 if call.restart:
                     self._shell.restart()
                 if call.background:
-                    return self._jobs.start(*self._shell.job(call.command, call.timeout))
+                    return self._jobs.start(*self._shell.job(call.command, call.timeout), call.timeout)
                 return await self._shell.run(call.command, call.timeout)
             case inputs.Job():
                 return await self._jobs.act(call)

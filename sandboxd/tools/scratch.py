@@ -1,0 +1,32 @@
+"""Where the tools keep their own files: long output, and the shell's state."""
+
+import contextlib
+import os
+import shutil
+import stat
+import tempfile
+
+
+class Scratch:
+    """A confined sandbox has its own /tmp. The host's has other users, who must not read these files or plant links."""
+
+    def __init__(self, confined: bool) -> None:
+        self._confined = confined
+        self._folder = ""
+
+    def path(self, name: str) -> str:
+        if self._confined:
+            return f"/tmp/{name}"
+        if not self._is_ours():  # a command may have emptied /tmp
+            self._folder = tempfile.mkdtemp(prefix=".sandboxd-", dir="/tmp")
+        return f"{self._folder}/{name}"
+
+    def remove(self) -> None:
+        if self._is_ours():
+            shutil.rmtree(self._folder, ignore_errors=True)
+
+    def _is_ours(self) -> bool:
+        with contextlib.suppress(OSError):
+            found = os.lstat(self._folder)
+            return stat.S_ISDIR(found.st_mode) and found.st_uid == os.geteuid()
+        return False
