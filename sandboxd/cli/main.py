@@ -49,7 +49,7 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(metavar="COMMAND")
 
     def command(name: str, handler: str, text: str, json: bool = True, **options: Any) -> argparse.ArgumentParser:
-        found = commands.add_parser(name, help=text, description=text.capitalize() + ".", **options)
+        found = commands.add_parser(name, help=text, description=f"{text[0].upper()}{text[1:]}.", **options)
         found.set_defaults(handler=handler)
         if json:
             found.add_argument("--json", action="store_true", help="print one JSON object")
@@ -65,6 +65,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     _add_policy_options(run)
     run.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
+    _add_policy_options(command("mcp", "mcp.serve", "serve a sandbox's tools to an MCP client, on stdio", json=False))
     serve = command("serve", "daemon.serve", "run the daemon in the foreground", json=False)
     serve.add_argument("--listen", metavar="ADDRESS", help="unix:PATH, in a folder of mode 0700")
     serve.add_argument(

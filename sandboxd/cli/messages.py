@@ -2,8 +2,9 @@
 
 import contextlib
 import os
+from collections.abc import Mapping
 
-from sandboxd_client import Result
+from sandboxd_client import Denial, Result
 from sandboxd_client._explain import explain_denial, explain_ending
 from sandboxd_client._text import printable
 
@@ -15,12 +16,21 @@ def say(text: str, prefix: str = "sandboxd: ") -> None:
         os.write(2, f"{prefix}{printable(text)}\n".encode())
 
 
-def explain(result: Result) -> None:
-    for denial in result.denials[:MAX_SHOWN]:
+def say_ports(ports: Mapping[int, int]) -> None:
+    for inner, outer in sorted(ports.items()):
+        say(f"port {inner} is published at 127.0.0.1:{outer}")
+
+
+def explain_denials(denials: list[Denial]) -> None:
+    for denial in denials:
         what, remedy = explain_denial(denial)
         say(what)
         if remedy:
             say(remedy, prefix=" " * 10)
+
+
+def explain(result: Result) -> None:
+    explain_denials(result.denials[:MAX_SHOWN])
     if len(result.denials) > MAX_SHOWN:
         say(f"{len(result.denials) - MAX_SHOWN} more denials; --json lists them")
     if ending := explain_ending(result):

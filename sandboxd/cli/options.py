@@ -3,7 +3,7 @@
 import argparse
 import glob
 import os
-from typing import Any
+from typing import Any, cast
 
 from sandboxd.policy import units
 from sandboxd_client import InvalidRequestError
@@ -47,6 +47,14 @@ def sandbox_options(arguments: argparse.Namespace) -> tuple[SandboxOptions, str 
     if not cwd and workspace and os.path.commonpath([here, real := os.path.realpath(workspace)]) == real:
         cwd = here
     return SandboxOptions(workspace=workspace, policy=[*arguments.policy, layer]), cwd
+
+
+def session_options(arguments: argparse.Namespace) -> tuple[SandboxOptions, str | None]:
+    """For a sandbox that runs many commands, where --timeout is the policy's cap on each."""
+    options, cwd = sandbox_options(arguments)
+    if arguments.seconds is not None:
+        cast(list[dict[str, Any]], options["policy"])[-1]["limits"] = {"timeout": arguments.timeout}
+    return options, cwd
 
 
 def _from_here(path: str, here: str) -> str:

@@ -30,8 +30,7 @@ def run(arguments: argparse.Namespace) -> int:
     relay = _Relay()
     stream = Stream(client, pb.StreamRequest(start=start), _stdin())
     relay.start(stream)
-    for inner, outer in sorted(stream._started.sandbox.ports.items()):
-        messages.say(f"port {inner} is published at 127.0.0.1:{outer}")
+    messages.say_ports(stream._started.sandbox.ports)
     with terminal.raw(start.HasField("terminal") and not start.terminal.plain):
         result = _pass_on(stream)
     if arguments.json:
