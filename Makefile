@@ -9,6 +9,8 @@ TEST_PACKAGES := $(RUN_PACKAGES) gcc:gcc libc6-dev make:make node:nodejs npm:npm
 NODE_PACKAGES := @bufbuild/buf@1.76.0 @grpc/grpc-js@1.14.7 @grpc/proto-loader@0.8.1
 # Stubs refuse to load on a grpcio or protobuf older than their generator's, so this is the floor in pyproject.toml.
 GENERATOR := grpcio-tools==1.71.0
+# What bench/ compares with: SWE-ReX's local runtime, and those of its imports that .venv lacks.
+PEERS := swe-rex==1.4.0 bashlex==0.18 pexpect==4.9.0 ptyprocess==0.7.0
 
 EXTRAS ?= all,dev
 TESTS ?= tests
@@ -42,8 +44,8 @@ stubs: build/generator/ready
 	tools/stubs.sh build/generator/bin/python $(STUBS)
 
 # `make bench TOPICS=commands` runs one file of bench/.
-bench: test-packages .venv/has-$(EXTRAS)
-	$(BIN)/python -m bench $(TOPICS)
+bench: test-packages .venv/has-$(EXTRAS) build/peers/ready
+	PYTHONPATH=build/peers $(BIN)/python -m bench $(TOPICS)
 
 # Pins whatever pyproject.toml has gained. To upgrade a package, first delete its line and .venv.
 constraints: .venv/has-$(EXTRAS)
@@ -66,6 +68,11 @@ test-packages:
 build/generator/ready: Makefile | .venv/ready
 	$(BIN)/python -m venv --clear --without-pip $(@D)
 	$(PIP) --python $(@D)/bin/python install --no-compile $(GENERATOR)
+	@touch $@
+
+build/peers/ready: Makefile | .venv/ready
+	rm -rf $(@D)
+	$(PIP) install --no-deps --target $(@D) $(PEERS)
 	@touch $@
 
 build/node/ready: Makefile
