@@ -167,7 +167,7 @@ def test_no_connection_is_made_while_the_log_cannot_be_written(scene, server):
     os.mkfifo(go := scene.ws / "go")
     script = f"echo up; cat go; exec 3<>/dev/tcp/127.0.0.1/{port}; cat <&3; echo over"
     box = scene.sandbox(host_ports=[port])
-    stream = box.stream(script)
+    stream = box.stream(script, timeout=20)
     next(stream)
     with unwritable(scene.daemon):
         go.write_text("")
