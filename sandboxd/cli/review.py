@@ -54,6 +54,14 @@ def _add_policy(group: Any) -> None:
     verify.add_argument("policy", metavar="POLICY", help=_POLICY)
     verify.add_argument("--workspace", metavar="DIR", help="by default, the nearest folder that holds .git")
 
+    report = _command(group, "policy.report.report", "report", "write one self-contained page", "html", "json")
+    report.add_argument("policy", metavar="POLICY", help=_POLICY)
+    report.add_argument("-o", "--output", metavar="FILE", default="-", help="by default, standard output")
+    report.add_argument(
+        "--audit", metavar="DIR", nargs="?", const="", help="add the denials in the daemon's log, or in a copy of one"
+    )
+    _add_setting(report)
+
 
 def _add_audit(group: Any) -> None:
     show = _command(group, "audit.show", "show", "print records, one on each line", "text", "json")

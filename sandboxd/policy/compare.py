@@ -37,8 +37,9 @@ class Change(NamedTuple):
 def widenings(old: Resolved, new: Resolved, disk: Disk) -> list[Change]:
     """All that `new` allows and `old` does not. With the two swapped, these are the narrowings."""
     # Each policy's own file is sealed, which is no difference between them.
-    sealed = old.sealed | new.sealed
-    before, after = (protect(dataclasses.replace(side, sealed=sealed), disk) for side in (old, new))
+    files = {layer.origin for side in (old, new) for layer in side.policy.layers if layer.is_file}
+    sealed = {name: reason for name, reason in (old.sealed | new.sealed).items() if name in files}
+    before, after = (protect(dataclasses.replace(side, sealed=side.sealed | sealed), disk) for side in (old, new))
     found: dict[tuple[str, str], Change] = {}
     for change in itertools.chain(
         _settings(old, new),

@@ -1,4 +1,4 @@
-"""On random trees under random rules, a command can do exactly what `judge` says that it can."""
+"""On random trees under random rules, a command can do exactly what `judge` and `policy explain` say."""
 
 import json
 import os
@@ -10,6 +10,7 @@ from hypothesis import HealthCheck, given, reject, settings
 from hypothesis import strategies as st
 from scenes import succeeds, write
 
+from sandboxd.cli.policy.explain import of_path
 from sandboxd.policy.disk import Disk
 from sandboxd.policy.load import json_layer, load
 from sandboxd.policy.protect import protect
@@ -48,6 +49,7 @@ def test_the_kernel_allows_exactly_what_the_verdicts_say(scene, monkeypatch, cas
         top = Path(name)
         for file in files:
             write(top / file, "content")
+        (top / "home/.cache").mkdir()
         for link, target in links.items():
             (top / link).symlink_to(os.path.relpath(top / target, (top / link).parent))
         monkeypatch.setenv("HOME", str(top / "home"))
@@ -61,8 +63,17 @@ def test_the_kernel_allows_exactly_what_the_verdicts_say(scene, monkeypatch, cas
         protection = protect(resolved, Disk())
         paths = [top / file for file in files] + [top / link / "file" for link in links] + [top / n for n in links]
         probes = [(action, str(path)) for path in paths if path.is_file() for action in ("read", "write")]
+        # New files, which in a cache or a temporary folder are the sandbox's own.
+        fresh = [top / os.path.dirname(file) / "new" for file in files] + [top / "home/.cache/new"]
+        fresh += [Path(f"/tmp/{top.name}-new")] if mode != "full-access" else []
+        fresh += [top / link / "new" for link in links if (top / link).is_dir()]
+        asked = probes + [("write", str(path)) for path in fresh]
+        answers = {probe: of_path(resolved, protection, *probe) for probe in asked}
         opening = {"read": "<", "write": ">>"}
-        script = "\n".join(f"true {opening[action]} {shlex.quote(p)} && echo 1 || echo 0" for action, p in probes)
+        script = "\n".join(f"true {opening[action]} {shlex.quote(p)} && echo 1 || echo 0" for action, p in asked)
         with scene.client.sandbox(workspace=top / "ws", policy=policy) as box:
-            done = [word == "1" for word in succeeds(box, script).split()]
-        assert dict(zip(probes, done, strict=True)) == {p: judge(protection, *p, Disk()).allowed for p in probes}
+            done = dict(zip(asked, (word == "1" for word in succeeds(box, script).split()), strict=True))
+        assert {p: done[p] for p in probes} == {p: judge(protection, *p, Disk()).allowed for p in probes}
+        assert done == {probe: answer.allowed for probe, answer in answers.items()}
+        made = {str(path.resolve()) for path in fresh if path.exists()}
+        assert made == {a.target for a in answers.values() if a.allowed and not a.private and a.target.endswith("/new")}

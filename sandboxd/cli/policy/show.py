@@ -25,12 +25,18 @@ def list_modes(arguments: argparse.Namespace) -> int:
 
 
 def schema(_: argparse.Namespace) -> int:
-    print(
-        json.dumps(
-            {"$schema": "https://json-schema.org/draft/2020-12/schema"} | PolicyFile.model_json_schema(), indent=2
-        )
-    )
+    found = _standard(PolicyFile.model_json_schema())
+    found["properties"]["mode"]["anyOf"][0]["enum"].append("danger-full-access")
+    found["$defs"]["Network"]["properties"]["publish"]["items"] = {"type": ["integer", "string"]}
+    print(json.dumps({"$schema": "https://json-schema.org/draft/2020-12/schema"} | found, indent=2))
     return 0
+
+
+def _standard(node: Any) -> Any:
+    """For a size, pydantic leaves its own names for the bounds, which a strict validator refuses."""
+    if isinstance(node, dict):
+        return {{"ge": "minimum", "le": "maximum"}.get(key, key): _standard(value) for key, value in node.items()}
+    return list(map(_standard, node)) if isinstance(node, list) else node
 
 
 def show(arguments: argparse.Namespace) -> int:
@@ -42,6 +48,7 @@ def show(arguments: argparse.Namespace) -> int:
     lines += ["", "paths (the deepest one decides)"]
     lines += [f"  {r['access']:6}{r['path']}  [{r['origin']}: {r['reason']}]" for r in facts["paths"]]
     lines += [""] + [f"{r['key']} = {json.dumps(r['value'])}  [{r['origin']}]" for r in facts["settings"]]
+    lines += ["", f"of this shell's variables, a sandbox gets: {' '.join(facts['variables']['passed'])}"]
     print("\n".join(map(printable, lines)))
     return 0
 
@@ -49,7 +56,10 @@ def show(arguments: argparse.Namespace) -> int:
 def effective(resolved: Resolved, protection: Protection) -> dict[str, Any]:
     """Every rule with its origin. Variables are named, and their values left out."""
     policy, network = resolved.policy, resolved.network
-    settings: list[tuple[str, object, str]] = [("network.mode", network.mode, network.origin)]
+    # With no word on the mode, it is the first allow entry that turns the network on.
+    implied = network.mode == "allowlist" and not network.explicit
+    origin = next(iter(network.allow.values()), network.origin) if implied else network.origin
+    settings: list[tuple[str, object, str]] = [("network.mode", network.mode, origin)]
     for key in ("allow", "deny", "private", "host_ports"):
         settings += [(f"network.{key}", str(entry), origin) for entry, origin in getattr(network, key).items()]
     settings += [("network.publish", f"{outer}:{inner}", origin) for (outer, inner), origin in network.publish.items()]
@@ -60,6 +70,10 @@ def effective(resolved: Resolved, protection: Protection) -> dict[str, Any]:
     for layer in policy.layers:
         lists = {"env.pass": layer.content.env.pass_, "env.set": list(layer.content.env.set)}
         settings += [(key, names, layer.origin) for key, names in lists.items() if names]
+    stagers = [layer for layer in policy.layers if layer.content.stage is not None]
+    settings.append(
+        ("stage", stagers[-1].content.stage, stagers[-1].origin) if stagers else ("stage", False, "the default")
+    )
     scalars = {
         ("network", "ssh_agent"): policy.last(lambda content: content.network.ssh_agent) or False,
         ("filesystem", "git"): "read-only" if resolved.git_read_only else "commit",
@@ -73,11 +87,19 @@ def effective(resolved: Resolved, protection: Protection) -> dict[str, Any]:
         settings.append((f"{table}.{key}", value, "a ceiling" if narrowed else origin))
     return {
         "mode": policy.mode,
+        "description": _description(policy),
         "workspace": resolved.places.workspace,
         "digest": digest(policy),
         "paths": [
             {"path": r.path, "access": r.access.value, "basis": r.basis, "origin": r.origin, "reason": r.text}
             for r in protection.rules
         ],
+        "variables": {"passed": sorted(resolved.environment), "dropped": resolved.dropped},
         "settings": [{"key": key, "value": value, "origin": origin} for key, value, origin in settings],
     }
+
+
+def _description(policy: load.Policy) -> str:
+    """A mode's own would be untrue of a file that adds to it."""
+    layers = [layer for layer in policy.layers if layer.is_file] or policy.layers
+    return next((layer.content.description for layer in reversed(layers) if layer.content.description), "")

@@ -1,0 +1,185 @@
+import ipaddress
+import itertools
+import json
+import os
+import random
+
+import pytest
+from scenes import write
+
+from sandboxd.policy import environment
+from sandboxd.policy.compare import widenings
+from sandboxd.policy.disk import Disk
+from sandboxd.policy.load import json_layer, load
+from sandboxd.policy.protect import protect
+from sandboxd.policy.resolve import Caller, Host, resolve
+from sandboxd.policy.verdicts import judge
+from sandboxd_client import PolicyError, RefusedError
+
+EXAMPLES = int(os.environ.get("EXAMPLES", 150))
+
+
+def resolved(desk, *layers):
+    caller = Caller(str(desk.ws), None, {"HOME": str(desk.home)})
+    return resolve(load(layers), caller, Host(str(desk.home)), Disk(), must_exist=False)
+
+
+def wider(desk, old, new):
+    sides = [resolved(desk, desk.file(name, text)) for name, text in (("old.toml", old), ("new.toml", new))]
+    found = widenings(*sides, Disk())
+    return [f"{c.kind} {c.target}".replace(f"{desk.ws}/", "").replace(str(desk.home), "~") for c in found]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "change"),
+    [
+        ("", 'filesystem.write = ["/srv/not-here"]', "write /srv/not-here"),
+        ("", 'filesystem.read = ["~/.aws/config"]', "read ~/.aws/config"),
+        ("", 'filesystem.read = ["/tmp/shared"]', "read /tmp/shared"),
+        ("", 'filesystem.write = [".vscode/tasks.json"]', "write .vscode/tasks.json"),
+        ("", 'filesystem.write = [".git/hooks"]', "write .git/hooks"),
+        ("", 'filesystem.write = ["api/.claude"]', "write api/.claude"),
+        ('filesystem.read = ["~/.npm"]', "", "cache ~/.npm"),
+        ('filesystem.hide = ["*.pem"]', 'filesystem.hide = ["*.pe"]', "read X.pem"),
+        ('filesystem.hide = ["k*"]', 'filesystem = { hide = ["k*"], read = ["keys/a"] }', "read keys/a"),
+        ('filesystem.git = "read-only"', "", "setting filesystem.git"),
+        ('filesystem.caches = "sandbox"', "", "setting filesystem.caches"),
+        ("", 'network.mode = "open"', "network any host and port"),
+        ('network.allow = ["a.example.com"]', 'network.allow = ["*.example.com"]', "connect any.example.com:80"),
+        ('network.allow = ["example.com:443"]', 'network.allow = ["example.com"]', "connect example.com:80"),
+        ('network.allow = ["10.0.0.0/25"]', 'network.allow = ["10.0.0.0/24"]', "connect 10.0.0.128:80"),
+        ('network = { allow = ["*"], deny = ["example.com"] }', 'network.allow = ["*"]', "connect example.com:443"),
+        (
+            'network.allow = ["example.com"]',
+            'network = { allow = ["example.com"], private = ["10.0.0.0/8"] }',
+            "connect example.com:443 at 10.0.0.0",
+        ),
+        (
+            'network = { allow = ["example.com"], deny = ["0.0.0.0/0"] }',
+            'network.allow = ["example.com"]',
+            "connect example.com:443 at 1.0.0.0",
+        ),
+        ("", "network.host_ports = [5432]", "connect localhost:5432"),
+        ("", "network.publish = [3000]", "publish 3000:3000"),
+        ("", 'network.unix_sockets = ["/run/not-here.sock"]', "socket /run/not-here.sock"),
+        ("", "network.ssh_agent = true", "socket $SSH_AUTH_SOCK"),
+        ('env.pass = ["NPM_*"]', 'env.pass = ["NPM_*", "NPM_TOKEN"]', "env NPM_TOKEN"),
+        ('env.pass = ["DB_*"]', 'env.pass = ["DB_*", "DB_URL"]', "env DB_URL"),
+        ('env.pass = ["SHOP_A*"]', 'env.pass = ["SHOP_*"]', "env SHOP_X"),
+        ('env.set = { A = "1" }', 'env.set = { A = "2" }', "env A"),
+        ('env.set = { CI = "1" }', "", "env CI"),
+        ('limits.timeout = "1m"', "limits.timeout = 61", "limit limits.timeout"),
+        ("limits.processes = 9", "", "limit limits.processes"),
+        ('limits.memory = "1GiB"', 'limits = { memory = "1GiB", tmp = "900MiB" }', "limit limits.tmp"),
+    ],
+)
+def test_each_kind_of_widening_has_a_concrete_example(desk, old, new, change):
+    assert change in wider(desk, old, new)
+    assert wider(desk, new, new) == []
+
+
+@pytest.mark.parametrize(
+    ("one", "other"),
+    [
+        ('filesystem.read = ["a", "b"]', 'filesystem.read = ["./b/", "c/../a"]'),
+        ('filesystem.hide = ["**/.env", "keys/*"]', 'filesystem.hide = ["./keys//*/**", "**/**/.env"]'),
+        ("", 'mode = "Workspace-Write"\nfilesystem = { write = ["src"], git = "commit" }'),
+        ('network.allow = ["example.com"]', 'network.allow = ["EXAMPLE.com.:443", "example.com:80"]'),
+        ('network.allow = ["*.example.com"]', 'network.allow = ["a.example.com", "*.example.com"]'),
+        ('network.allow = ["10.0.0.0/24"]', 'network.allow = ["10.0.0.128/25", "10.0.0.0/25"]'),
+        ('network.deny = ["example.com"]', 'network.private = ["10.0.0.0/8"]'),
+        ("network.publish = [3000]", 'network.publish = ["3000:3000"]'),
+        ('env.pass = ["SHOP_*"]', 'env.pass = ["SHOP_A?", "SHOP_*", "PATH"]'),
+        ('limits = { timeout = "1h", memory = "1GiB" }', 'limits = { memory = "1024MiB", timeout = "60m" }'),
+    ],
+)
+def test_a_reordering_or_a_respelling_is_no_change(desk, one, other):
+    assert wider(desk, one, other) == wider(desk, other, one) == []
+
+
+def test_naming_a_symlinks_target_in_its_place_frees_the_symlink(desk):
+    (desk.ws / "link").symlink_to(write(desk.ws / "file"))
+    assert wider(desk, 'filesystem.read = ["link"]', 'filesystem.read = ["file"]') == ["write link"]
+
+
+FILES = ["a/f", "a/b/f", "a/.env", ".vscode/f", "../outside/f", "../outside/d/f", "~/.ssh/f", "~/.cache/f"]
+LATER = ["c/f", "c/.env", "a/b/.env"]
+PATHS = [*FILES, *LATER, "a", "a/b", "c", "in", "out", ".vscode", "../outside", "../outside/d", "~", "~/.ssh"]
+HOSTS = ["*", "example.com", "*.example.com", "a.example.com", "*.a.example.com", "example.com:22", "*:22"]
+RANGES = ["10.0.0.0/8", "10.1.0.0/16", "10.1.2.3", "8.8.0.0/16", "0.0.0.0/0", "64:ff9b::/96"]
+CHOICES = {
+    "filesystem": {"write": PATHS, "read": PATHS, "hide": [*PATHS, "**/.env", "*/f", "c*", "a/*"]},
+    "network": {"allow": HOSTS + RANGES, "deny": HOSTS + RANGES, "private": RANGES, "host_ports": [22, 80]},
+    "env": {"pass": ["*", "A*", "A?", "AB", "*B", "A_TOKEN", "[AC]B", "[!A]*"]},
+}
+NAMES = ["example.com", "a.example.com", "b.example.com", "b.a.example.com", "example.org"]
+ADDRESSES = ["10.0.0.9", "10.1.2.3", "10.1.9.9", "8.8.8.8", "9.9.9.9", "64:ff9b::a01:203", "64:ff9b::808:808"]
+
+
+def edit(layers, rng, tables):
+    layer = rng.choice(layers)
+    if rng.random() < 0.1:
+        layer["mode"] = rng.choice(["read-only", "workspace-write", "full-access"])
+    elif rng.random() < 0.1:
+        layers.reverse()
+    else:
+        key = rng.choice(list(CHOICES[table := rng.choice(tables)]))
+        entries = layer.setdefault(table, {}).setdefault(key, [])
+        entries.pop() if entries and rng.random() < 0.5 else entries.append(rng.choice(CHOICES[table][key]))
+
+
+def abilities(desk, side):
+    """By brute force, with the functions that the daemon decides by."""
+    disk, network = Disk(), side.network
+    protection, addresses = protect(side, disk), list(map(ipaddress.ip_address, ADDRESSES))
+    paths = itertools.product(("read", "write"), map(side.places.absolute, [*PATHS, "in/f", "out/f"]))
+    found = {(action, path) for action, path in paths if judge(protection, action, path, disk).allowed}
+    ends = [(address, None) for address in addresses] + list(itertools.product(NAMES, addresses))
+    for port in (22, 80, 443, 8000):
+        found |= {(host, port, address) for host, address in ends if network.decide(host, port, address).allowed}
+        found |= {port} if network.decide_host_port(port).allowed else set()
+    for value in ("", "https://user:password@example.com"):
+        caller = dict.fromkeys(["A", "AB", "ABC", "CB", "B", "A_TOKEN"], value)
+        found |= set(environment.passed(side.policy, caller, not side.own_network).items())
+    return found
+
+
+@pytest.mark.parametrize("tables", [["filesystem"], ["network", "network", "network", "env"]], ids=["paths", "others"])
+def test_no_widening_is_missed_even_for_files_that_exist_only_elsewhere(desk, tables):
+    def absolute(name):
+        return desk.home / name[2:] if name.startswith("~") else desk.ws / name
+
+    def both():
+        return [resolved(desk, *(json_layer(json.dumps(layer)) for layer in side)) for side in (old, new)]
+
+    for name in FILES:
+        write(absolute(name))
+    (desk.ws / "in").symlink_to("a/b")
+    (desk.ws / "out").symlink_to(desk.outside)
+    outcomes = []
+    for seed in range(EXAMPLES):
+        rng, old = random.Random(seed), [{}, {}]
+        for _ in range(rng.randint(1, 8)):
+            edit(old, rng, tables)
+        new = json.loads(json.dumps(old))
+        edit(new, rng, tables)
+        old, new = rng.sample([old, new], 2)
+        try:
+            sides = both()
+            said = widenings(*sides, Disk())
+            gained = abilities(desk, sides[1]) - abilities(desk, sides[0])
+            if not said and "filesystem" in tables:
+                for name in LATER:
+                    write(absolute(name))
+                sides = both()
+                gained |= abilities(desk, sides[1]) - abilities(desk, sides[0])
+        except (PolicyError, RefusedError):
+            continue
+        finally:
+            for name in LATER:
+                absolute(name).unlink(missing_ok=True)
+            if (desk.ws / "c").exists():
+                (desk.ws / "c").rmdir()
+        assert said or not gained, (seed, old, new, gained)
+        outcomes.append(bool(said))
+    assert min(outcomes.count(True), outcomes.count(False)) > EXAMPLES / 10
