@@ -2,6 +2,8 @@
 
 from sandboxd_client._async import AsyncClient, AsyncSandbox, AsyncStream
 from sandboxd_client._errors import (
+    AuthenticationError,
+    ConflictError,
     DaemonUnavailableError,
     InvalidRequestError,
     LimitError,
@@ -20,8 +22,10 @@ __all__ = [
     "AsyncClient",
     "AsyncSandbox",
     "AsyncStream",
+    "AuthenticationError",
     "Chunk",
     "Client",
+    "ConflictError",
     "DaemonUnavailableError",
     "Denial",
     "InvalidRequestError",

@@ -7,8 +7,7 @@ from typing import Any, Generic, Self, TypeVar, Unpack
 
 import grpc
 
-from sandboxd_client import _wire
-from sandboxd_client._daemon import CHANNEL_OPTIONS, Daemon
+from sandboxd_client import _daemon, _wire
 from sandboxd_client._errors import DaemonUnavailableError, SandboxdError, SandboxLostError, SandboxNotFoundError
 from sandboxd_client._types import Chunk, Denial, Result, SandboxInfo, Tool, ToolResult
 from sandboxd_client._v1 import sandbox_pb2 as pb
@@ -51,8 +50,16 @@ class _Opening(Coroutine[Any, Any, _T], Generic[_T]):
 
 
 class AsyncClient:
-    def __init__(self, address: str | None = None) -> None:
-        self._daemon = Daemon(address)
+    def __init__(
+        self,
+        address: str | None = None,
+        *,
+        token: str | None = None,
+        ca: str | None = None,
+        cert: str | None = None,
+        key: str | None = None,
+    ) -> None:
+        self._daemon = _daemon.find(address, token, ca, cert, key)
         self._lock = asyncio.Lock()
         self._channels: list[grpc.aio.Channel] = []
         self._stub: SandboxServiceStub | None = None
@@ -78,10 +85,13 @@ class AsyncClient:
         timeout: float | None = None,
         **options: Unpack[SandboxOptions],
     ) -> Result:
-        return await self._run(_wire.run_request(_wire.spec(options, cwd), command, None, env, timeout), stdin)
+        return await self._run(_wire.run_request(await self._spec(options, cwd), command, None, env, timeout), stdin)
 
     def sandbox(self, *, cwd: Path | None = None, **options: Unpack[SandboxOptions]) -> _Opening["AsyncSandbox"]:
-        return _Opening(self._open("CreateSandbox", pb.CreateSandboxRequest(spec=_wire.spec(options, cwd))))
+        async def create() -> AsyncSandbox:
+            return await self._open("CreateSandbox", pb.CreateSandboxRequest(spec=await self._spec(options, cwd)))
+
+        return _Opening(create())
 
     def attach(self, sandbox_id: str) -> _Opening["AsyncSandbox"]:
         return _Opening(self._open("GetSandbox", pb.GetSandboxRequest(sandbox_id=sandbox_id)))
@@ -96,13 +106,24 @@ class AsyncClient:
             response = await getattr(stub, method)(request)
         return AsyncSandbox(self, _wire.info_from(response.sandbox), owned=method == "CreateSandbox")
 
+    async def _spec(self, options: SandboxOptions, cwd: Path | None) -> pb.SandboxSpec:
+        spec = _wire.spec(options, cwd)
+        if self._daemon.is_remote or options.get("upload"):
+            from sandboxd_client import _remote
+
+            if (upload := _remote.prepare(spec, options, cwd, self._daemon.is_remote)) is not None:
+                async with self._calling(afresh=True) as stub:
+                    with upload:
+                        spec.workspace_id = (await stub.CreateWorkspace(iter(upload))).workspace_id
+        return spec
+
     async def _connect(self, afresh: bool = False) -> SandboxServiceStub:
         async with self._lock:
             if not self._stub or (afresh and not self._daemon.is_listening()):
                 await asyncio.to_thread(self._daemon.ensure)
                 while len(self._channels) > 1:
                     await self._channels.pop(0).close()
-                self._channels.append(grpc.aio.insecure_channel(self._daemon.address, CHANNEL_OPTIONS))
+                self._channels.append(self._daemon.channel(grpc.aio))
                 self._stub = SandboxServiceStub(self._channels[-1])
             return self._stub
 
@@ -173,6 +194,14 @@ class AsyncSandbox:
         start = _wire.stream_start(_wire.run_request(self.id, command, cwd, env, timeout), terminal)
         return _Opening(AsyncStream._start(self._client, start, stdin))
 
+    async def diff(self) -> bytes:
+        async with self._client._calling() as stub:
+            return b"".join([message.data async for message in stub.Diff(pb.DiffRequest(sandbox_id=self.id))])
+
+    async def apply(self) -> list[Denial]:
+        async with self._client._calling() as stub:
+            return _wire.denials_from(await stub.Apply(pb.ApplyRequest(sandbox_id=self.id)))
+
     async def tools(self) -> list[Tool]:
         async with self._client._calling() as stub:
             return _wire.tools_from(await stub.ListTools(pb.ListToolsRequest(sandbox_id=self.id)))
@@ -218,8 +247,9 @@ class AsyncStream:
                 input_errors.append(error)
                 raise  # gRPC then cancels the call
 
+        start.start.hold_open = True
         stub = await client._connect(afresh=start.start.run.HasField("spec"))
-        stream = cls(client, stub, stub.Stream(requests(), metadata=[_wire.HOLD_OPEN]))
+        stream = cls(client, stub, stub.Stream(requests()))
         stream._input_errors = input_errors
         try:
             stream._command_id = (await stream._next()).started.command_id

@@ -10,6 +10,7 @@ import sys
 import time
 import warnings
 from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
 
 import grpc
 
@@ -19,6 +20,9 @@ from sandboxd_client._locations import Locations, check_socket_path, make_privat
 from sandboxd_client._v1 import sandbox_pb2 as pb
 from sandboxd_client._v1.sandbox_pb2_grpc import SandboxServiceStub
 from sandboxd_client._version import VERSION
+
+if TYPE_CHECKING:
+    from sandboxd_client._remote import RemoteDaemon
 
 WAIT_SECONDS = 30.0  # for a daemon to start, answer or stop, on a loaded machine
 CHANNEL_OPTIONS = [
@@ -39,19 +43,41 @@ from sandboxd.cli.main import main
 main(sys.argv[2:])"""
 
 
+def is_remote(address: str | None = None) -> bool:
+    chosen = address or os.environ.get("SANDBOXD_ADDRESS")
+    return bool(chosen and not socket_path(chosen) and chosen.rpartition(":")[2].isdecimal())
+
+
+def find(
+    address: str | None = None,
+    token: str | None = None,
+    ca: str | None = None,
+    cert: str | None = None,
+    key: str | None = None,
+) -> "Daemon | RemoteDaemon":
+    if not is_remote(address):
+        return Daemon(address)
+    from sandboxd_client._remote import RemoteDaemon  # a local run must start quickly
+
+    return RemoteDaemon(address or os.environ["SANDBOXD_ADDRESS"], token, ca, cert, key)
+
+
 class Daemon:
+    is_remote = False
+
     def __init__(self, address: str | None = None) -> None:
         chosen = address or os.environ.get("SANDBOXD_ADDRESS")
         self._locations = Locations.from_environment()
         self._ours = not chosen
         path = socket_path(chosen) if chosen else self._locations.socket
         if not path:
-            raise DaemonUnavailableError(
-                f"cannot use the address {chosen!r}: give a unix socket, as in unix:/run/x/sock"
-            )
+            raise DaemonUnavailableError(f"cannot use the address {chosen!r}: give unix:PATH or HOST:PORT")
         self._path = os.path.abspath(path)
         check_socket_path(self._path)
         self.address = Locations.address_of(self._path)
+
+    def channel(self, module: Any = grpc) -> Any:
+        return module.insecure_channel(self.address, CHANNEL_OPTIONS)
 
     def is_listening(self) -> bool:
         with socket.socket(socket.AF_UNIX) as probe:
@@ -109,7 +135,7 @@ class Daemon:
 
     @contextlib.contextmanager
     def _stub(self) -> Iterator[SandboxServiceStub]:
-        with grpc.insecure_channel(self.address, CHANNEL_OPTIONS) as channel:
+        with self.channel() as channel:
             try:
                 yield SandboxServiceStub(channel)
             except grpc.RpcError as error:

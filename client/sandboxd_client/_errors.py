@@ -67,3 +67,15 @@ class VersionMismatchError(SandboxdError):
     """The running daemon has another version, and cannot be replaced."""
 
     code, reason = "FAILED_PRECONDITION", "VERSION_MISMATCH"
+
+
+class ConflictError(SandboxdError):
+    """The host has changed a file that `apply` would write. Nothing was written."""
+
+    code, reason = "ABORTED", "CONFLICT"
+
+
+class AuthenticationError(SandboxdError):
+    """A remote daemon did not accept the caller's token."""
+
+    code, reason = "UNAUTHENTICATED", "UNAUTHENTICATED"

@@ -14,11 +14,15 @@ def explain_denial(denial: Denial) -> tuple[str, str]:
     what = f"denied {_VERBS.get(denial.kind, 'connecting to')} {denial.target}: {denial.rule}"
     if not denial.grant:
         return what, denial.advice
-    settings = [(table, key, value) for table, keys in denial.grant.items() for key, value in keys.items()]
+    settings = [
+        (f"{top}.", key, value) if isinstance(content, dict) else ("", top, content)
+        for top, content in denial.grant.items()
+        for key, value in (content.items() if isinstance(content, dict) else [(top, content)])
+    ]
     if all(key in _OPTIONS for _, key, _ in settings):
         grant = shlex.join(word for _, key, values in settings for v in values for word in (_OPTIONS[key], str(v)))
     else:
-        grant = ", ".join(f"{table}.{key} = {json.dumps(value)}" for table, key, value in settings) + " in a policy"
+        grant = ", ".join(f"{table}{key} = {json.dumps(value)}" for table, key, value in settings) + " in a policy"
     return what, f"To allow it: {grant}{'. ' if denial.advice else ''}{denial.advice}"
 
 

@@ -19,6 +19,7 @@ class Locations:
         self.log = os.path.join(self.run, "daemon.log")
         self.sandboxes = os.path.join(state, "sandboxes")
         self.audit = os.path.join(state, "audit")
+        self.uploads = os.path.join(state, "uploads")
         self.caches = os.path.join(state, "caches")
         self.quarantine = os.path.join(state, "quarantine")
 

@@ -7,8 +7,7 @@ from typing import Any, Self, Unpack
 
 import grpc
 
-from sandboxd_client import _wire
-from sandboxd_client._daemon import CHANNEL_OPTIONS, Daemon
+from sandboxd_client import _daemon, _wire
 from sandboxd_client._errors import DaemonUnavailableError, SandboxdError, SandboxLostError, SandboxNotFoundError
 from sandboxd_client._types import Chunk, Denial, Result, SandboxInfo, Tool, ToolResult
 from sandboxd_client._v1 import sandbox_pb2 as pb
@@ -19,8 +18,17 @@ from sandboxd_client._wire import Command, Path, SandboxOptions
 class Client:
     """A connection to the user's daemon, which is started on first use. Threads may share one."""
 
-    def __init__(self, address: str | None = None) -> None:
-        self._daemon = Daemon(address)
+    def __init__(
+        self,
+        address: str | None = None,
+        *,
+        token: str | None = None,
+        ca: str | None = None,
+        cert: str | None = None,
+        key: str | None = None,
+    ) -> None:
+        """The keywords are for a remote daemon, at HOST:PORT: a bearer token, and the paths of PEM files."""
+        self._daemon = _daemon.find(address, token, ca, cert, key)
         self._lock = threading.Lock()
         self._channels: list[grpc.Channel] = []
         self._stub: SandboxServiceStub | None = None
@@ -49,11 +57,11 @@ class Client:
         **options: Unpack[SandboxOptions],
     ) -> Result:
         """Runs one command in a sandbox of its own. A str goes to the shell."""
-        return self._run(_wire.run_request(_wire.spec(options, cwd), command, None, env, timeout), stdin)
+        return self._run(_wire.run_request(self._spec(options, cwd), command, None, env, timeout), stdin)
 
     def sandbox(self, *, cwd: Path | None = None, **options: Unpack[SandboxOptions]) -> "Sandbox":
         """Starts a sandbox. Leaving its `with` block closes it."""
-        request = pb.CreateSandboxRequest(spec=_wire.spec(options, cwd))
+        request = pb.CreateSandboxRequest(spec=self._spec(options, cwd))
         with self._calling(afresh=True) as stub:
             return Sandbox(self, _wire.info_from(stub.CreateSandbox(request).sandbox), owned=True)
 
@@ -67,6 +75,16 @@ class Client:
         with self._calling(afresh=True) as stub:
             return [_wire.info_from(message) for message in stub.ListSandboxes(pb.ListSandboxesRequest()).sandboxes]
 
+    def _spec(self, options: SandboxOptions, cwd: Path | None) -> pb.SandboxSpec:
+        spec = _wire.spec(options, cwd)
+        if self._daemon.is_remote or options.get("upload"):
+            from sandboxd_client import _remote
+
+            if (upload := _remote.prepare(spec, options, cwd, self._daemon.is_remote)) is not None:
+                with self._calling(afresh=True) as stub, upload:
+                    spec.workspace_id = (stub.CreateWorkspace(iter(upload))).workspace_id
+        return spec
+
     def _connect(self, afresh: bool = False) -> SandboxServiceStub:
         """A call that needs no earlier state starts `afresh`: a daemon that has gone is then started again."""
         with self._lock:
@@ -75,7 +93,7 @@ class Client:
                 # Other threads may still be in calls on the channel before, which must end with their own errors.
                 while len(self._channels) > 1:
                     self._channels.pop(0).close()
-                self._channels.append(grpc.insecure_channel(self._daemon.address, CHANNEL_OPTIONS))
+                self._channels.append(self._daemon.channel())
                 self._stub = SandboxServiceStub(self._channels[-1])
             return self._stub
 
@@ -150,6 +168,16 @@ class Sandbox:
         start = _wire.stream_start(_wire.run_request(self.id, command, cwd, env, timeout), terminal)
         return Stream(self._client, start, stdin)
 
+    def diff(self) -> bytes:
+        """A staged sandbox's changes, as a patch for `git apply`."""
+        with self._client._calling() as stub:
+            return b"".join([message.data for message in stub.Diff(pb.DiffRequest(sandbox_id=self.id))])
+
+    def apply(self) -> list[Denial]:
+        """Writes those changes to the real tree. Returns a denial for each that was left out as protected."""
+        with self._client._calling() as stub:
+            return _wire.denials_from(stub.Apply(pb.ApplyRequest(sandbox_id=self.id)))
+
     def tools(self) -> list[Tool]:
         """The tools to offer a model."""
         with self._client._calling() as stub:
@@ -193,6 +221,7 @@ class Stream:
 
         self.result: Result | None = None
         """Set once the iteration has ended."""
+        self._patch = bytearray()
         self._client, self._input_errors = client, input_errors
         self._stub = client._connect(afresh=start.start.run.HasField("spec"))
         self._call: Any = self._stub.Stream(requests())
@@ -213,7 +242,8 @@ class Stream:
 
     def __next__(self) -> Chunk:
         if self.result is None:
-            message = self._next()
+            while (message := self._next()).HasField("patch"):
+                self._patch += message.patch
             if not message.HasField("result"):
                 return Chunk(message.stdout, message.stderr)
             self.result = _wire.result_from(message.result)

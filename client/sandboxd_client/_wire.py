@@ -18,8 +18,6 @@ from sandboxd_client._v1 import sandbox_pb2 as pb
 
 MAX_REQUEST_BYTES = 16 << 20
 CHUNK_BYTES = 1 << 20
-# Metadata that keeps a stream open after its result: grpc.aio drops unread responses if it writes to an ended call.
-HOLD_OPEN = ("sandboxd-hold-open", "1")
 MODES = ("read-only", "workspace-write", "full-access", "danger-full-access", "untrusted")
 
 Path = str | bytes | os.PathLike[str] | os.PathLike[bytes]
@@ -38,6 +36,7 @@ class SandboxOptions(TypedDict, total=False):
     host_ports: Iterable[int]
     publish: Iterable[int | str]
     stage: bool | str
+    upload: bool
 
 
 _LISTS = {
@@ -107,7 +106,7 @@ def policy_layer(layer: Layer) -> pb.PolicyLayer:
         return pb.PolicyLayer(mode=layer)
     if not os.path.lexists(path := os.path.expanduser(layer)):
         raise PolicyError(
-            f"cannot use the policy {os.fspath(layer)}: it is no file, and none of {', '.join(MODES[:3])}"
+            f"cannot use the policy {os.fspath(layer)}: it is no file, and none of {', '.join((*MODES[:3], MODES[4]))}"
         )
     return pb.PolicyLayer(file=_absolute(path))
 
@@ -188,7 +187,7 @@ def result_from(message: pb.Result) -> Result:
 _ENDINGS = {number: name.removeprefix("ENDING_").lower() for name, number in pb.Ending.items()}
 
 
-def denials_from(message: pb.Result | pb.CloseSandboxResponse | pb.CallToolResponse) -> list[Denial]:
+def denials_from(message: pb.Result | pb.ApplyResponse | pb.CloseSandboxResponse | pb.CallToolResponse) -> list[Denial]:
     return [
         Denial(d.kind, d.target, d.rule, json.loads(d.grant_json) if d.grant_json else None, d.observed, d.advice)
         for d in message.denials

@@ -30,7 +30,8 @@ def refusals(resolved: Resolved) -> Iterator[Refusal]:
             resolved.policy.origin_of(lambda content: content.limits.tmp),
             "limits.tmp",
         )
-    if (root := resolved.rules.decide("/")).access is not (Access.READ if resolved.confined else Access.WRITE):
+    root = resolved.rules.decide("/")
+    if root.basis != "mode" and root.access is not (Access.READ if resolved.confined else Access.WRITE):
         yield Refusal(
             f"cannot enforce {root}: only the mode decides on / itself",
             "Name the folders below it",

@@ -2,30 +2,50 @@
 
 import argparse
 import json
+import os
 from typing import Any
 
-from sandboxd_client import Client, SandboxdError
-from sandboxd_client._daemon import Daemon
+from sandboxd.policy import units
+from sandboxd_client import Client, InvalidRequestError, SandboxdError, _daemon
+from sandboxd_client._locations import socket_path
 from sandboxd_client._text import printable
 from sandboxd_client._v1 import sandbox_pb2 as pb
 
 
 def serve(arguments: argparse.Namespace) -> int:
     from sandboxd.server import daemon
+    from sandboxd.server.remote import Remote
 
-    daemon.serve(arguments.listen, arguments.ceiling, arguments.on_demand)
+    listen, remote = arguments.listen, None
+    files = [
+        file and os.path.abspath(file)
+        for file in (arguments.tls_cert, arguments.tls_key, arguments.client_ca, arguments.token_file)
+    ]
+    path = socket_path(listen) if listen else None
+    if listen and not path:
+        if not (_daemon.is_remote(listen) and listen.rpartition(":")[0]):
+            raise InvalidRequestError(f"cannot listen on {listen}: give unix:PATH or HOST:PORT")
+        remote = Remote(listen, *files)
+    elif any(files):
+        raise InvalidRequestError("cannot use TLS files or tokens without --listen HOST:PORT")
+    try:
+        drain = units.seconds(arguments.drain)
+    except ValueError as error:
+        raise InvalidRequestError(f"cannot use --drain: {error}") from None
+    ceilings = [os.path.abspath(file) for file in arguments.ceiling]
+    daemon.serve(daemon.Settings(path and os.path.abspath(path), remote, ceilings, drain, arguments.on_demand))
     return 0
 
 
 def start(arguments: argparse.Namespace) -> int:
-    daemon = Daemon()
-    _report(arguments, _describe(daemon, daemon.ensure()), daemon.address)
+    daemon = _daemon.find()
+    _report(arguments, _describe(daemon.address, daemon.ensure()), daemon.address)
     return 0
 
 
 def status(arguments: argparse.Namespace) -> int:
-    daemon = Daemon()
-    facts = _describe(daemon, daemon.status())
+    daemon = _daemon.find()
+    facts = _describe(daemon.address, daemon.status())
     lines = [f"{name}: {value}" for name, value in facts.items() if name not in ("running", "ceilings") and value != ""]
     lines += [f"ceiling: {path} {digest}" for path, digest in facts.get("ceilings", {}).items()] or ["ceiling: none"]
     text = "\n".join(map(printable, lines))
@@ -34,7 +54,7 @@ def status(arguments: argparse.Namespace) -> int:
 
 
 def stop(arguments: argparse.Namespace) -> int:
-    daemon = Daemon()
+    daemon = _daemon.find()
     stopped = daemon.is_listening() and daemon.stop()
     _report(arguments, {"running": False, "stopped": stopped}, "stopped" if stopped else "not running")
     return 0
@@ -54,10 +74,10 @@ def doctor(arguments: argparse.Namespace) -> int:
     return 0 if ok else 1
 
 
-def _describe(daemon: Daemon, status: pb.GetStatusResponse | None) -> dict[str, Any]:
+def _describe(address: str, status: pb.GetStatusResponse | None) -> dict[str, Any]:
     facts = {field.name: getattr(status, field.name) for field in status.DESCRIPTOR.fields} if status else {}
     facts |= {"ceilings": dict(status.ceilings)} if status else {}
-    return {"running": bool(status), "address": daemon.address, **facts}
+    return {"running": bool(status), "address": address, **facts}
 
 
 def _report(arguments: argparse.Namespace, facts: dict[str, Any], text: str) -> None:

@@ -25,7 +25,7 @@ class _Parser(argparse.ArgumentParser):
 
 def _add_policy_options(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("policy", "Options for lists repeat. Relative paths start at the current folder.")
-    group.add_argument("--mode", metavar="M", help="read-only, workspace-write (the default) or full-access")
+    group.add_argument("--mode", metavar="M", help="read-only, workspace-write (the default), full-access or untrusted")
     group.add_argument("--workspace", metavar="DIR", help="by default, the nearest folder that holds .git")
     group.add_argument("--cwd", metavar="DIR", help="where commands start; by default, the current folder")
     for option, metavar, text in (
@@ -40,7 +40,9 @@ def _add_policy_options(parser: argparse.ArgumentParser) -> None:
     ):
         group.add_argument(option, metavar=metavar, action="append", default=[], help=text)
     group.add_argument("--timeout", metavar="30s", help="kill a command, with all that it started, after this long")
-    group.add_argument("--stage", action="store_true", help=argparse.SUPPRESS)
+    group.add_argument(
+        "--stage", action="store_true", help="write to a private layer, and leave the workspace as it is"
+    )
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -64,10 +66,19 @@ def _parser() -> argparse.ArgumentParser:
         "refused, 126 if the command could not be run and 127 if it was not found.",
     )
     _add_policy_options(run)
+    run.add_argument("--save-patch", metavar="FILE", help="stage the workspace, and save its changes for git apply")
     run.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
     _add_policy_options(command("mcp", "mcp.serve", "serve a sandbox's tools to an MCP client, on stdio", json=False))
     serve = command("serve", "daemon.serve", "run the daemon in the foreground", json=False)
-    serve.add_argument("--listen", metavar="ADDRESS", help="unix:PATH, in a folder of mode 0700")
+    serve.add_argument("--listen", metavar="ADDRESS", help="unix:PATH, in a folder of mode 0700; or HOST:PORT")
+    for option, text in (
+        ("--tls-cert", "for HOST:PORT: the daemon's certificate chain"),
+        ("--tls-key", "its key"),
+        ("--client-ca", "require client certificates from this authority"),
+        ("--token-file", "require a bearer token: one NAME TOKEN on each line"),
+    ):
+        serve.add_argument(option, metavar="FILE", help=text)
+    serve.add_argument("--drain", metavar="10s", default="10s", help="how long calls may go on after SIGTERM")
     serve.add_argument(
         "--ceiling", metavar="FILE", action="append", default=[], help="a policy that bounds all requests"
     )

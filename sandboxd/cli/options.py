@@ -6,7 +6,8 @@ import os
 from typing import Any, cast
 
 from sandboxd.policy import units
-from sandboxd_client import InvalidRequestError
+from sandboxd.policy.disk import Disk, default_workspace, within
+from sandboxd_client import InvalidRequestError, RefusedError, _daemon
 from sandboxd_client._wire import SandboxOptions
 
 
@@ -40,13 +41,25 @@ def sandbox_options(arguments: argparse.Namespace) -> tuple[SandboxOptions, str 
             "set": {name: value for name, equals, value in variables if equals},
         },
         "mode": arguments.mode,
-        "stage": arguments.stage or None,
     }
+    staged = arguments.stage or getattr(arguments, "save_patch", None) is not None or _daemon.is_remote()
+    layers = [*arguments.policy, layer | {"stage": staged or None}]
     workspace, cwd = arguments.workspace, arguments.cwd and os.path.join(here, arguments.cwd)
     # With a workspace elsewhere, the current folder would be a surprising place to start.
     if not cwd and workspace and os.path.commonpath([here, real := os.path.realpath(workspace)]) == real:
         cwd = here
-    return SandboxOptions(workspace=workspace, policy=[*arguments.policy, layer]), cwd
+    if _daemon.is_remote():
+        workspace = os.path.realpath(
+            workspace
+            or default_workspace(Disk(), os.path.realpath(cwd or here), os.path.realpath(os.path.expanduser("~")))
+        )
+        for key, paths in layer["filesystem"].items():  # the daemon has the workspace under another path
+            layer["filesystem"][key] = [os.path.relpath(p, workspace) if within(p, workspace) else p for p in paths]
+        if within(os.path.realpath(os.path.expanduser("~")), workspace):
+            raise RefusedError(f"cannot upload {workspace}: it holds all of your home. Pass --workspace DIR")
+        start = cwd or (here if within(here, workspace) else None)
+        return SandboxOptions(workspace=workspace, upload=True, policy=layers), start
+    return SandboxOptions(workspace=workspace, policy=layers), cwd
 
 
 def session_options(arguments: argparse.Namespace) -> tuple[SandboxOptions, str | None]:

@@ -12,7 +12,7 @@ import time
 from collections.abc import Iterator
 
 from sandboxd.cli import messages, options, terminal
-from sandboxd_client import Client, Result, SandboxdError, Stream, _wire
+from sandboxd_client import Client, InvalidRequestError, Result, SandboxdError, Stream, _wire
 from sandboxd_client._v1 import sandbox_pb2 as pb
 
 _FORWARDED = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2}
@@ -20,12 +20,15 @@ _FORWARDED = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, sign
 
 def run(arguments: argparse.Namespace) -> int:
     argv = arguments.command[1:] if arguments.command[:1] == ["--"] else arguments.command
-    request = _wire.run_request(_wire.spec(*options.sandbox_options(arguments)), argv, None, None, arguments.seconds)
-    start = pb.StreamStart(run=request, collect=arguments.json)
+    client, (chosen, cwd) = Client(), options.sandbox_options(arguments)
+    wants_patch = arguments.save_patch is not None or bool(chosen.get("upload"))
+    if arguments.save_patch is not None:
+        _check_writable(arguments.save_patch)
+    request = _wire.run_request(client._spec(chosen, cwd), argv, None, None, arguments.seconds)
+    start = pb.StreamStart(run=request, collect=arguments.json, patch=wants_patch)
     if not arguments.json:
         start.terminal.CopyFrom(terminal.describe())
         start.run.command.merge_stderr = os.path.sameopenfile(1, 2)  # as after 2>&1, where their order shows
-    client = Client()
     client._connect()
     relay = _Relay()
     stream = Stream(client, pb.StreamRequest(start=start), _stdin())
@@ -33,11 +36,29 @@ def run(arguments: argparse.Namespace) -> int:
     messages.say_ports(stream._started.sandbox.ports)
     with terminal.raw(start.HasField("terminal") and not start.terminal.plain):
         result = _pass_on(stream)
+    if arguments.save_patch is not None:
+        _save(arguments.save_patch, stream._patch)
+    elif stream._patch:
+        messages.say("the command changed files on the remote daemon, and they were discarded. --save-patch keeps them")
     if arguments.json:
         _write(1, json.dumps(_as_json(result)).encode() + b"\n")
     else:
         messages.explain(result)
     os._exit(result.exit_code)  # a thread may be waiting on stdin, and there is nothing to clear up
+
+
+def _check_writable(path: str) -> None:
+    """Before the command runs, so that its work is not lost."""
+    if not path or os.path.isdir(path) or not os.access(os.path.dirname(path) or ".", os.W_OK):
+        raise InvalidRequestError(f"cannot save a patch as {path!r}: it needs a file's name in a writable folder")
+
+
+def _save(path: str, patch: bytearray) -> None:
+    """A symlink of that name may be the workspace's own content, so it is replaced, and not followed."""
+    if os.path.islink(path) and not path.startswith("/dev/"):
+        os.unlink(path)
+    with open(path, "wb") as file:
+        file.write(patch)
 
 
 class _Relay:

@@ -16,7 +16,7 @@ from sandboxd.policy.hosts import Pattern
 from sandboxd.policy.load import Layer, Policy, file_layer, load
 from sandboxd.policy.network import NetworkRules, network_rules
 from sandboxd.policy.protect import protect
-from sandboxd.policy.resolve import Caller, Host, Resolved, check_usable, limits_of, resolve
+from sandboxd.policy.resolve import Caller, Host, Resolved, check_usable, limits_of, resolve, stage_of
 from sandboxd.policy.rules import Access, Rule, Rules
 from sandboxd.policy.schema import Limits, Mode
 from sandboxd_client._errors import PolicyError, RefusedError
@@ -42,8 +42,12 @@ def resolve_under(
 ) -> Resolved:
     policy = load(layers)
     chosen = any(layer.content.mode for layer in policy.layers if not layer.builtin)
-    if not chosen and any(ceiling.mode == "read-only" for ceiling in ceilings):
-        policy = load(layers, default="read-only")
+    if (
+        not chosen
+        and _RANK[lowest := min((c.mode for c in ceilings), key=_RANK.__getitem__, default=policy.mode)]
+        < _RANK[policy.mode]
+    ):
+        policy = load(layers, default=lowest)
     return narrow(resolve(policy, caller, host, disk, must_exist), ceilings, host, disk)
 
 
@@ -65,6 +69,7 @@ class _Bound:
         self._ceiling, self._asked, self._request, self._places, self._disk = ceiling, asked, request, places, disk
         self._name = f"the ceiling {ceiling.layers[-1].origin}"
         self._workspaces = [disk.real(places.absolute(text)) for _, text in ceiling.all(lambda c: c.workspaces)]
+        self._workspaces += [places.workspace] if places.uploaded else []
         self._sockets = {disk.real(places.absolute(text)) for _, text in ceiling.all(lambda c: c.network.unix_sockets)}
         self._network = network_rules(ceiling)
         self._git_read_only = ceiling.last(lambda content: content.filesystem.git) == "read-only"
@@ -99,6 +104,7 @@ class _Bound:
             limits=Limits.model_construct(None, **limits),
             git_read_only=request.git_read_only or self._git_read_only,
             keeps_caches=request.keeps_caches and ceiling.last(lambda content: content.filesystem.caches) != "sandbox",
+            stage=request.stage or stage_of(ceiling),
             grant_checks=(*request.grant_checks, self._allows_grant),
         )
 
@@ -237,7 +243,13 @@ class _Bound:
             "host_ports": lambda port: self._network.decide_host_port(port).allowed,
             "unix_sockets": self._allows_socket,
         }
-        lists = [(key, value) for table in grant.values() for key, value in table.items() if key in checks]
+        lists = [
+            (key, value)
+            for table in grant.values()
+            if isinstance(table, dict)
+            for key, value in table.items()
+            if key in checks
+        ]
         return all(checks[key](entry) for key, value in lists for entry in value)
 
 

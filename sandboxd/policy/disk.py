@@ -155,3 +155,13 @@ def read_regular(path: str, limit: int) -> bytes:
         if found.st_size > limit:
             raise OSError(errno.EFBIG, f"it is larger than {limit:,} bytes", path)
         return file.read(found.st_size)
+
+
+def default_workspace(disk: Disk, start: str, home: str) -> str:
+    """The nearest folder at or above the start, and below home, that holds .git; else the start."""
+    for folder in (start, *ancestors(start)):
+        if within(home, folder):
+            break
+        if disk.kind(child(folder, ".git")):
+            return folder
+    return start

@@ -12,7 +12,9 @@ from sandboxd.policy.rules import Access, Rule, Rules
 from sandboxd_client._errors import PolicyError, RefusedError
 
 SSH_REASON = "ssh needs it, with network.ssh_agent"
+GIT_REASON = "the workspace commits into this repository"
 _MODE_REASONS = {
+    (Access.HIDE, "/"): "only system and toolchain folders are shown",
     (Access.WRITE, "."): "the workspace is writable",
     (Access.WRITE, "/"): "everything is writable",
     (Access.READ, "."): "the workspace is read-only",
@@ -29,6 +31,8 @@ class Places:
     account_home: str
     """From the password file. It holds credentials even when HOME points elsewhere."""
     environment: Mapping[str, str]
+    uploaded: bool = False
+    """Whether the workspace is one that the caller sent, which lies in the daemon's state."""
 
     def absolute(self, text: str) -> str:
         return child(*self.split(text)).rstrip("/") or "/"
@@ -57,9 +61,11 @@ def mode_rules(policy: Policy, places: Places, disk: Disk) -> Rules:
         if layer.builtin:
             for access, text in _entries(layer):
                 reason = _MODE_REASONS.get((access, text), "the host's files are read-only")
-                rules.add(Rule(disk.real(places.absolute(text)), access, "mode", mode, reason))
+                real, links = disk.trace(places.absolute(text))
+                for path in (real, *links) if text.startswith("/") else (real,):  # such as /bin, a link into /usr
+                    rules.add(Rule(path, access, "mode", mode, reason))
     for text in policy.builtin.temp:
-        if (path := disk.real(text)) != places.workspace and disk.kind(path) == "folder":
+        if (path := disk.real(places.absolute(text))) not in (places.workspace, "/") and disk.kind(path) == "folder":
             rules.add(Rule(path, Access.TEMP, "mode", mode, f"{text} is private to the sandbox"))
     for text, reason in policy.builtin.credentials.items():
         names = globs.expand(disk, "/", text) if is_glob(text) else places.builtin(text)
@@ -68,9 +74,9 @@ def mode_rules(policy: Policy, places: Places, disk: Disk) -> Rules:
         for name in names:
             if disk.kind(path := disk.real(name)) != "device":  # a history linked to /dev/null, say
                 rules.add(Rule(path, Access.HIDE, "credential", mode, reason, name))
-    if mode == "workspace-write" and (folder := git.outside_folder(disk, places.workspace)):
-        if rules.decide(folder).access is not Access.HIDE:
-            rules.add(Rule(folder, Access.WRITE, "mode", mode, "the workspace commits into this repository"))
+    if mode in ("workspace-write", "untrusted") and (folder := git.outside_folder(disk, places.workspace)):
+        if rules.decide(folder).basis != "credential":
+            rules.add(Rule(folder, Access.WRITE, "mode", mode, GIT_REASON))
     return rules
 
 

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 from sandboxd.policy.load import Policy
 
-_URL_WITH_USER = re.compile(r"://[^/\s@]{1,4096}@")
+_URL_WITH_USER = re.compile(r"://[^/\s@]{1,4096}@|^[^/\s@:]+:[^/\s@]+@")  # a proxy's may have no scheme
 
 
 def is_glob(pattern: str) -> bool:

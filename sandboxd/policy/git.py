@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from dulwich.config import ConfigFile
 
+from sandboxd.policy import gitindex
 from sandboxd.policy.disk import Disk, ancestors, child, parent, within
 from sandboxd.policy.gitindex import OddIndexError, gitlinks
 from sandboxd_client._errors import SetupError
@@ -26,16 +27,6 @@ class _Config(NamedTuple):
     sha256: bool
 
 
-def default_workspace(disk: Disk, start: str, home: str) -> str:
-    """The nearest folder at or above the start, and below home, that holds .git; else the start."""
-    for folder in (start, *ancestors(start)):
-        if within(home, folder):
-            break
-        if disk.kind(child(folder, ".git")):
-            return folder
-    return start
-
-
 def outside_folder(disk: Disk, workspace: str) -> str | None:
     """The git folder elsewhere that a linked worktree or a submodule commits into.
 
@@ -52,6 +43,28 @@ def outside_folder(disk: Disk, workspace: str) -> str | None:
     return folder if worktree and disk.real(os.path.join(folder, worktree)) == workspace else None
 
 
+def hash_algorithm(disk: Disk, tree: str) -> str:
+    folder = _common_folder(disk, tree)
+    return "sha256" if folder and _config(disk, child(folder, "config")).sha256 else "sha1"
+
+
+def excludes(disk: Disk, tree: str) -> bytes:
+    """The repository's own ignore patterns."""
+    folder = _common_folder(disk, tree)
+    return disk.read(child(folder, "info/exclude"), MAX_CONFIG_BYTES) if folder else b""
+
+
+def tracked(disk: Disk, tree: str) -> list[str]:
+    """The paths in the index, sorted."""
+    folder = _follow(disk, child(tree, ".git"))
+    return gitindex.paths(disk, folder, 32 if hash_algorithm(disk, tree) == "sha256" else 20) if folder else []
+
+
+def _common_folder(disk: Disk, tree: str) -> str | None:
+    folder = _follow(disk, child(tree, ".git"))
+    return folder and (_path_in(disk, child(folder, "commondir")) or folder)
+
+
 class Survey:
     """The names to protect in and around one workspace's repositories."""
 
@@ -64,6 +77,7 @@ class Survey:
         """Each name with its reason."""
         self.folders: list[str] = []
         """Every git folder found."""
+        self.reads_index = True
         self.nested: set[str] = set()
         self._shared_hooks: list[str] = []
 
@@ -122,7 +136,7 @@ class Survey:
         configs = child(common, "config"), child(folder, "config.worktree")
         for hooks in self._shared_hooks + [hooks for file in configs for hooks in self._add_config(file, set())]:
             self.protected[os.path.join(tree or folder, hooks)] = self._names["hooks"]
-        if not tree:
+        if not tree or not self.reads_index:
             return
         # Another worktree's index is read too: a command can write it, and make it lead back here.
         for path in gitlinks(self._disk, folder, 32 if _config(self._disk, configs[0]).sha256 else 20):

@@ -34,6 +34,15 @@ def gitlinks(disk: Disk, git_folder: str, hash_size: int) -> list[str]:
         raise OddIndexError(git_folder, error.strerror or str(error)) from None
 
 
+def paths(disk: Disk, git_folder: str, hash_size: int) -> list[str]:
+    """All its paths, sorted. With a split index, those that were removed since the split are among them."""
+    index = _Index(disk.read(child(git_folder, "index"), MAX_INDEX_BYTES), hash_size)
+    entries = index.entries()
+    for shared, _ in index.splits():
+        entries += _Index(disk.read(child(git_folder, shared), MAX_INDEX_BYTES), hash_size).entries()
+    return sorted(os.fsdecode(name) for name, _ in entries)
+
+
 def _gitlinks(disk: Disk, git_folder: str, hash_size: int) -> list[str]:
     digests, paths = _known.get(git_folder, ({}, []))
     if digests and all(sha256(disk.read(file, MAX_INDEX_BYTES)).digest() == digests[file] for file in digests):

@@ -31,6 +31,8 @@ class Builtin:
     proxy_names: list[str] = field(default_factory=list)
     temp: list[str] = field(default_factory=list)
     ssh_agent: list[str] = field(default_factory=list)
+    copied: list[str] = field(default_factory=list)
+    installs: list[str] = field(default_factory=list)
     toolchains: list[str] = field(default_factory=list)
     caches: dict[str, str] = field(default_factory=dict)
     credentials: dict[str, str] = field(default_factory=dict)
@@ -165,8 +167,6 @@ def _without_writes(layer: Layer) -> Layer:
 def _refuse_unsupported(layer: Layer) -> None:
     content = layer.content
     for setting, used in {
-        'mode = "untrusted"': content.mode == "untrusted",
-        "stage": content.stage,
         f'backend = "{content.backend}"': content.backend in ("seatbelt", "docker"),
         "image": content.image,
     }.items():

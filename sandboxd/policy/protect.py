@@ -78,6 +78,8 @@ def protect(
 def _survey(resolved: Resolved, disk: Disk, admit: Callable[[str], bool]) -> git.Survey:
     places, policy = resolved.places, resolved.policy
     survey = git.Survey(disk, policy.builtin.git or {"config": "", "hooks": ""}, places.workspace, places.home, admit)
+    # No .git leaves a stage, so its start need not grow with the index.
+    survey.reads_index = not resolved.stage
     if resolved.confined or resolved.git_read_only:
         survey.add_user_config(places.environment)
         for top in _tops(resolved):

@@ -3,10 +3,10 @@
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
-from sandboxd.policy import entries, environment, git
-from sandboxd.policy.disk import Disk, parent, within
+from sandboxd.policy import entries, environment
+from sandboxd.policy.disk import Disk, default_workspace, parent, within
 from sandboxd.policy.entries import Places
 from sandboxd.policy.load import Policy
 from sandboxd.policy.network import NetworkRules, network_rules
@@ -40,6 +40,9 @@ class Caller:
     cwd: str | None
     environment: Mapping[str, str]
     umask: int = 0o022
+    name: str | None = None
+    """A remote caller's."""
+    uploaded: bool = False
 
 
 @dataclass(frozen=True)
@@ -60,6 +63,7 @@ class Resolved:
     git_read_only: bool
     keeps_caches: bool
     """Whether private caches last as long as the workspace, and not only as long as the sandbox."""
+    stage: bool | Literal["copy"] = False
     grant_checks: tuple[Callable[[dict[str, Any]], bool], ...] = ()
     """One for each ceiling."""
 
@@ -70,6 +74,13 @@ class Resolved:
     @property
     def confined(self) -> bool:
         return self.policy.mode != "full-access"
+
+    @property
+    def staged(self) -> tuple[str, ...]:
+        """The folders whose writes go to a private layer: the workspace, and then any repository that it commits to."""
+        if not self.stage:
+            return ()
+        return self.places.workspace, *(rule.path for rule in self.rules if rule.text == entries.GIT_REASON)
 
     @property
     def own_network(self) -> bool:
@@ -86,7 +97,7 @@ def resolve(policy: Policy, caller: Caller, host: Host, disk: Disk, must_exist: 
     _add_caches(rules, policy, places, disk)
     sealed = dict.fromkeys(host.code, "the daemon's own code")
     sealed |= {layer.origin: "a policy file in use" for layer in policy.layers if layer.is_file}
-    _seal(rules, sealed, host, disk)
+    _seal(rules, sealed, host, places, disk)
     check_usable(rules, places, disk)
 
     network = network_rules(policy)
@@ -107,8 +118,15 @@ def resolve(policy: Policy, caller: Caller, host: Host, disk: Disk, must_exist: 
         limits_of(policy),
         caller.umask,
         git_read_only=policy.last(lambda content: content.filesystem.git) == "read-only",
-        keeps_caches=policy.last(lambda content: content.filesystem.caches) != "sandbox",
+        keeps_caches=policy.last(lambda content: content.filesystem.caches) != "sandbox" and not caller.uploaded,
+        stage=stage_of(policy),
     )
+
+
+def stage_of(policy: Policy) -> bool | Literal["copy"]:
+    """A later `true`, as from --save-patch, asks for a stage and leaves an earlier choice of "copy" as it is."""
+    chosen = policy.last(lambda content: content.stage) or False
+    return "copy" if chosen and any(layer.content.stage == "copy" for layer in policy.layers) else chosen
 
 
 def limits_of(policy: Policy) -> Limits:
@@ -124,13 +142,13 @@ def _places(policy: Policy, caller: Caller, host: Host, disk: Disk, must_exist: 
     start = _folder(disk, caller.cwd, "the starting folder") if caller.cwd else workspace
     if not start:
         raise InvalidRequestError("cannot make a sandbox: it needs a workspace or a starting folder")
-    workspace = workspace or git.default_workspace(disk, start, home)
-    if policy.mode == "workspace-write" and (within(home, workspace) or within(account_home, workspace)):
+    workspace = workspace or default_workspace(disk, start, home)
+    if policy.mode in ("workspace-write", "untrusted") and (within(home, workspace) or within(account_home, workspace)):
         raise RefusedError(
             f"cannot use {workspace} as a workspace: all of your home would be writable. "
             "Change to a project's folder, or pass --workspace DIR or --mode read-only"
         )
-    return Places(workspace, start, home, account_home, caller.environment)
+    return Places(workspace, start, home, account_home, caller.environment, caller.uploaded)
 
 
 def _folder(disk: Disk, path: str, role: str, must_exist: bool = True) -> str:
@@ -170,12 +188,20 @@ def _add_sockets(rules: Rules, policy: Policy, places: Places, disk: Disk, must_
 
 
 def _add_toolchains(rules: Rules, policy: Policy, places: Places, host: Host, disk: Disk) -> None:
-    names = [name for text in policy.builtin.toolchains for name in places.builtin(text)]
-    for name in (*host.toolchains, *names, places.start):
+    """Shows what the caller works with, where the mode would leave it out of sight."""
+    texts = policy.builtin.toolchains + policy.builtin.installs
+    names = [*host.toolchains, *(name for text in texts for name in places.builtin(text)), places.start]
+    names += [places.account_home + text[1:] for text in texts if text.startswith("~/")]
+    for name in names:
         path, links = disk.trace(name)
-        rule = rules.decide(path)
-        if rule.access is Access.TEMP and rule.path != path and disk.kind(path) and not _steered(links, rules, places):
-            rules.add(Rule(path, Access.READ, "mode", policy.mode, "the host's files are read-only"))
+        too_wide = rules.at(path) or within(places.home, path) or within(places.account_home, path)
+        if too_wide or not disk.kind(path) or _steered(links, rules, places) or within(path, places.workspace):
+            continue
+        for node in (path, *links):
+            if (rule := rules.decide(node)).basis == "mode" and rule.access in (Access.TEMP, Access.HIDE):
+                rules.add(Rule(node, Access.READ, "mode", policy.mode, "the host's files are read-only"))
+        if path.endswith("/bin") and disk.kind(parent(path) + "/pyvenv.cfg") and parent(path) not in names:
+            names.append(parent(path))  # a virtual environment that is on PATH, but was not activated
 
 
 def _add_caches(rules: Rules, policy: Policy, places: Places, disk: Disk) -> None:
@@ -196,8 +222,9 @@ def _steered(links: tuple[str, ...], rules: Rules, places: Places) -> bool:
     return any(rules.writable(parent(link)) or (within(link, places.workspace) and not own_home) for link in links)
 
 
-def _seal(rules: Rules, sealed: dict[str, str], host: Host, disk: Disk) -> None:
+def _seal(rules: Rules, sealed: dict[str, str], host: Host, places: Places, disk: Disk) -> None:
     grants = [rule for rule in rules if rule.access in (Access.WRITE, Access.READ) and rule.path != "/"]
+    grants = [rule for rule in grants if not (places.uploaded and within(rule.path, places.workspace))]
     for name, reason in (sealed | dict.fromkeys(host.state, "the daemon's own state")).items():
         path, hidden = disk.real(name), name in host.state
         for rule in grants:
@@ -209,10 +236,14 @@ def _seal(rules: Rules, sealed: dict[str, str], host: Host, disk: Disk) -> None:
 
 def check_usable(rules: Rules, places: Places, disk: Disk) -> None:
     for role, path in (("the workspace", places.workspace), ("the starting folder", places.start)):
+        if within(path, "/proc"):
+            raise RefusedError(f"cannot use {path} as {role}: a sandbox has its own /proc and /dev")
         if (rule := rules.decide(path)).access is Access.HIDE:
             raise RefusedError(f"cannot use {path} as {role}: it is hidden by {rule}")
     for rule in rules:
-        if within(rule.path, "/proc") or (within(rule.path, "/dev") and rule.basis == "entry"):
+        if (within(rule.path, "/proc") and rule.basis != "mode") or (
+            within(rule.path, "/dev") and rule.basis == "entry"
+        ):
             if rules.decide(parent(rule.path)).access is not Access.TEMP and rules.at("/dev/shm"):
                 raise RefusedError(f"cannot apply {rule}: a sandbox has its own /proc and /dev")
     refuse_closed(rules, disk)

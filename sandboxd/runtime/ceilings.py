@@ -15,7 +15,8 @@ _SETTLED_NS = 50_000_000  # a younger file could change again within its timesta
 
 
 class Ceilings:
-    def __init__(self, named: list[str], host: Host) -> None:
+    def __init__(self, named: list[str], host: Host, need_workspaces: bool = False) -> None:
+        self._need_workspaces = need_workspaces
         self._named, self._host = named, host
         self._stamps: dict[str, Stamp | None] = {}
         self._policies: tuple[Policy, ...] = ()
@@ -40,6 +41,8 @@ class Ceilings:
                 self._stamps = stamps
             if policies != self._policies:
                 self._policies, self.digests = policies, dict(zip(paths, map(digest, policies), strict=True))
+        if self._need_workspaces and not any(layer.content.workspaces for p in self._policies for layer in p.layers):
+            raise PolicyError("cannot serve remote callers without a ceiling that has workspaces. Give --ceiling FILE")
         return self._policies
 
     def objection(self, resolved: Resolved) -> str | None:
@@ -58,7 +61,7 @@ class Ceilings:
 def _reach(resolved: Resolved) -> tuple[object, ...]:
     network = resolved.network
     hosts = network.mode, network.allow.keys(), network.deny.keys() if network.allow else None
-    switches = resolved.git_read_only, resolved.keeps_caches
+    switches = resolved.git_read_only, resolved.keeps_caches, resolved.stage
     return hosts, switches, resolved.environment, dict(resolved.limits), resolved.sealed.keys()
 
 

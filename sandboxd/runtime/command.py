@@ -58,6 +58,10 @@ class Execution:
     def stopping(self) -> bool:
         return self._stop.done()
 
+    @property
+    def cancelled(self) -> bool:
+        return self._stop.done() and self._stop.result() == "cancelled"
+
     def stop(self, ending: str = "cancelled") -> None:
         """Has the command's whole tree killed. `run` is never cancelled itself, so that it always clears up."""
         if not self._stop.done():
@@ -169,6 +173,8 @@ class Execution:
         sandbox, asked = self._sandbox, self._asked
         home = sandbox.resolved.places.home
         inferred = denials.infer(evidence, asked.argv, os.fsdecode(asked.cwd), home, sandbox.protection)
+        if sandbox.stage and not sandbox.stage.copied:
+            inferred += denials.of_overlay(evidence, os.fsdecode(asked.cwd), sandbox.resolved.places.workspace)
         found = [d if d.observed else sandbox.report(d, self._number) for d in denials.distinct(observed + inferred)]
         if self.output.streamed:
             return Result(code, ending, b"", b"", False, found)

@@ -1,12 +1,13 @@
 """Infers denials from a command's error messages. A path is blamed on the sandbox only if the policy refuses it."""
 
+import contextlib
 import dataclasses
 import errno
 import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
-from sandboxd.policy.disk import Disk, ancestors, parent
+from sandboxd.policy.disk import Disk, ancestors, parent, within
 from sandboxd.policy.protect import Protection
 from sandboxd.policy.rules import Access
 from sandboxd.policy.verdicts import Action, Verdict, judge
@@ -21,6 +22,9 @@ _LINE_BYTES = 2048
 _SIGNS = re.compile(
     rb"(?P<read_only>read-only file ?system|\berofs\b)|(?P<busy>resource busy|\bebusy\b)"
     rb"|(?P<denied>permission denied|\beacces\b)|(?P<missing>no such file|\benoent\b|directory nonexistent)"
+)
+_OVERLAY_SIGNS = re.compile(
+    rb"(?im)^.{0,2048}?(?:cross-device link|\bexdev\b|value too large for|\beoverflow\b|permission denied).{0,2048}"
 )
 _CLUES = (b"read-only file", b"erofs", b"resource busy", b"ebusy", b"ion denied", b"eacces", b"no such f", b"enoent")
 _QUOTED = re.compile(r"(?<!\w)(?:'([^']+)'|\"([^\"]+)\"|\u2018([^\u2019]+)\u2019|`([^`']+)[`'])")
@@ -61,6 +65,31 @@ def infer(outputs: Iterable[bytes], argv: Sequence[bytes], cwd: str, home: str, 
                 found.append(denial)
                 break
     return found
+
+
+def of_overlay(outputs: Iterable[bytes], cwd: str, workspace: str) -> list[Denial]:
+    """The two things that an unprivileged overlay cannot do, and a copy can."""
+    found = []
+    for line in (line for output in outputs for line in _OVERLAY_SIGNS.findall(output[-_WINDOW_BYTES:])[:MAX_LINES]):
+        text = os.fsdecode(line).replace("\0", " ")
+        names = ["".join(groups) for groups in _QUOTED.findall(text)] + re.split(r"[\s:]+", text)
+        for path in (os.path.realpath(os.path.join(cwd, name)) for name in names[:16] if name):
+            if within(path, workspace) and path != workspace and (reason := _overlay_limit(text.lower(), path)):
+                found.append(
+                    Denial("write", path, f"a stage that is an overlay cannot {reason}", {"stage": "copy"}, False)
+                )
+                break
+    return found
+
+
+def _overlay_limit(line: str, path: str) -> str | None:
+    if "cross-device" in line or "exdev" in line:
+        return "rename an existing folder" if os.path.isdir(path) else None
+    with contextlib.suppress(OSError):
+        found = os.stat(path if os.path.exists(path) else parent(path))
+        if (found.st_uid, found.st_gid) != (os.geteuid(), os.getegid()):
+            return "write a file of another owner or group"
+    return None
 
 
 def of_file_error(error: OSError, action: Action, name: str, protection: Protection) -> Denial | None:

@@ -9,11 +9,12 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 
-from sandboxd.backends.bubblewrap.plan import Plan
-from sandboxd.policy.disk import Disk, parent
+from sandboxd.backends.bubblewrap.plan import Plan, Stores
+from sandboxd.policy.disk import Disk, parent, within
 from sandboxd.policy.gitindex import OddIndexError
 from sandboxd.policy.protect import Protection, exposed, protect
 from sandboxd.policy.resolve import Resolved, closed_folders, refuse_closed
+from sandboxd.policy.rules import Access, Rules
 from sandboxd.runtime import quarantine
 from sandboxd.runtime.journal import Journal
 from sandboxd.runtime.quarantine import Baseline
@@ -30,13 +31,13 @@ class Guard:
         resolved: Resolved,
         watcher: Watcher,
         journal: Journal,
-        cache_store: str,
+        stores: Stores,
         quarantine_folder: str,
         on_change: Callable[[], None],
         on_denial: Callable[[Denial], None],
     ) -> None:
         self._resolved, self._watcher, self._journal = resolved, watcher, journal
-        self._cache_store, self._quarantine, self._on_change = cache_store, quarantine_folder, on_change
+        self._stores, self._quarantine, self._on_change = stores, quarantine_folder, on_change
         self._trusted: set[str] = set()
         self._commands_own: set[str] = set()
         self._last_held: dict[str, float] = {}
@@ -86,8 +87,8 @@ class Guard:
 
     def _salvage(self, error: BaseException) -> bool:
         """Evicts what it can after a look that failed. Returns whether the cause of the failure went too."""
-        assert self.protection
-        if isinstance(error, OddIndexError) and self.protection.rules.writable(parent(error.filename)):
+        assert self.protection and self._baseline
+        if isinstance(error, OddIndexError) and self._baseline.rules.writable(parent(error.filename)):
             if denial := quarantine.remove_index(error, self._quarantine):
                 self._loop.call_soon_threadsafe(self._on_denial, denial)
             return True
@@ -118,13 +119,20 @@ class Guard:
         return bool(closed or intruders)
 
     def _settle(self, protection: Protection) -> Plan:
-        disk, rules, places = protection.disk, protection.rules, self._resolved.places
+        disk, places = protection.disk, self._resolved.places
+        # What is staged is not the commands' to change on the host, so whatever appears there is the host's own.
+        rules = Rules(
+            [*protection.rules, *(protection.rules.decide(root)._replace(path=root) for root in self._stores.stages)]
+        )
+        for rule in rules:
+            if rule.access is Access.WRITE and any(within(rule.path, root) for root in self._stores.stages):
+                rules.add(rule._replace(access=Access.READ))
         workspace = identity(disk.lstat(places.workspace))
         self._workspace = self._workspace or workspace
         if not workspace or workspace != self._workspace:
             raise SandboxLostError(f"its workspace {places.workspace} was removed or replaced")
-        plan = Plan(self._resolved, protection, self._cache_store)
-        refuse_closed(rules, disk)
+        plan = Plan(self._resolved, protection, self._stores)
+        refuse_closed(protection.rules, disk)
         held = {node: identity(disk.lstat(node)) for name in protection.names for node in exposed(name, rules, disk)}
         self._baseline, self.protection = Baseline(rules, frozenset(protection.names), held), protection
         self._journal.record(self._baseline, list(protection.names.values()), places, self._trusted)

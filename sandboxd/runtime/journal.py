@@ -19,6 +19,7 @@ from sandboxd.policy.resolve import closed_folders
 from sandboxd.policy.rules import Access, Rule, Rules
 from sandboxd.runtime import quarantine
 from sandboxd.runtime.quarantine import Baseline
+from sandboxd.runtime.stage import apply
 from sandboxd_client import Denial, SetupError
 
 _VERSION = 1
@@ -66,6 +67,11 @@ def recover(journals: str, quarantine_folder: str) -> Iterator[tuple[str, Denial
     """Clears up after a daemon that crashed. Yields what had to be moved, each with its workspace."""
     for name in os.listdir(journals) if os.path.isdir(journals) else ():
         folder = child(journals, name)
+        try:
+            apply.finish(child(folder, "stage/apply"))
+        except OSError:
+            _log.exception("cannot finish applying the stage in %s; it is kept for the next start", folder)
+            continue
         try:
             with open(child(folder, "journal.json")) as file, open(child(folder, "live")) as live:
                 record, was_live = json.load(file), live.read() == "1"

@@ -2,10 +2,11 @@
 
 import asyncio
 import contextlib
+import functools
 import os
 import resource
 import time
-from collections.abc import AsyncIterable, Callable, Coroutine, Sequence
+from collections.abc import AsyncIterable, Awaitable, Callable, Coroutine, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -22,6 +23,7 @@ from sandboxd.runtime.caches import CacheStores
 from sandboxd.runtime.ceilings import Ceilings
 from sandboxd.runtime.command import Execution
 from sandboxd.runtime.sandbox import Sandbox, Shared
+from sandboxd.runtime.uploads import Uploads
 from sandboxd.runtime.watch import Watcher
 from sandboxd_client import DaemonUnavailableError, Denial, LimitError, Result, SandboxNotFoundError, SetupError
 from sandboxd_client._locations import Locations
@@ -38,7 +40,10 @@ _T = TypeVar("_T")
 
 
 class Runtime:
-    def __init__(self, locations: Locations, socket: str, ceilings: list[str]) -> None:
+    def __init__(
+        self, locations: Locations, private: tuple[str, ...], ceilings: list[str], remote: bool = False
+    ) -> None:
+        """`private` are the daemon's files outside its state that no sandbox may see."""
         try:
             self._idle_seconds = units.seconds(os.environ.get("SANDBOXD_IDLE_SECONDS") or IDLE_SECONDS)
         except ValueError as error:
@@ -50,8 +55,8 @@ class Runtime:
         programs: tuple[str, ...] = ()
         with contextlib.suppress(SetupError):  # each request reports that
             programs = (bwrap.find(),)
-        self.host = installation.host((locations.state, socket), programs)
-        bounds, audit = Ceilings(ceilings, self.host), AuditLog(locations.audit)
+        self.host = installation.host((locations.state, *private), programs)
+        bounds, audit = Ceilings(ceilings, self.host, remote), AuditLog(locations.audit)
         audit.record("daemon", release=VERSION, pid=os.getpid(), ceilings=bounds.digests)
         self.shared = Shared(backend, Watcher(), CacheStores(locations.caches), locations, audit, bounds)
         self.last_used = time.monotonic()
@@ -64,6 +69,7 @@ class Runtime:
         self._recovered: dict[str, list[Denial]] = {}
         for workspace, denial in journal.recover(locations.sandboxes, locations.quarantine):
             self._recovered.setdefault(workspace, []).append(denial)
+        self.uploads = Uploads(locations.uploads)
         self.own(asyncio.to_thread(self.shared.caches.prune))
         self._expiry = asyncio.create_task(self._expire())
 
@@ -87,14 +93,19 @@ class Runtime:
     async def create(self, layers: Callable[[], Sequence[Layer]], caller: Caller) -> Sandbox:
         """`layers` reads files, so it is called in a thread."""
         task = self.own(self._create(layers, caller))
+        if caller.uploaded and (upload := caller.workspace):
+            remove = functools.partial(self.uploads.remove, upload)
+            task.add_done_callback(lambda _: remove() if task.exception() else task.result().at_close(remove))
         try:
             return await asyncio.shield(task)
         except asyncio.CancelledError:
             task.add_done_callback(lambda _: task.exception() or task.result().close())
             raise
 
-    def find(self, sandbox_id: str, to_close: bool = False) -> Sandbox:
-        if not (sandbox := self._sandboxes.get(sandbox_id) or self._lost.get(sandbox_id)):
+    def find(self, sandbox_id: str, caller: str | None, to_close: bool = False) -> Sandbox:
+        """To a remote caller, another's sandbox does not exist."""
+        sandbox = self._sandboxes.get(sandbox_id) or self._lost.get(sandbox_id)
+        if not sandbox or caller not in (None, sandbox.owner):
             raise SandboxNotFoundError(f"there is no sandbox {sandbox_id[:64]!r}: it was closed, or it expired")
         sandbox.raise_if_closed()
         if sandbox.calls >= MAX_CALLS and not to_close:
@@ -103,11 +114,18 @@ class Runtime:
         return sandbox
 
     def start(
-        self, sandbox: Sandbox, execution: Execution, stdin: AsyncIterable[bytes] | None, then_close: bool
+        self,
+        sandbox: Sandbox,
+        execution: Execution,
+        stdin: AsyncIterable[bytes] | None,
+        then_close: bool,
+        before_close: Callable[[], Awaitable[None]] | None = None,
     ) -> asyncio.Task[Result]:
         async def run_once() -> Result:
             try:
                 result = await execution.run(stdin)
+                if before_close:
+                    await before_close()
             finally:
                 await sandbox.close()
             last = sandbox.observed.take()
@@ -139,7 +157,7 @@ class Runtime:
         try:
             ceilings = self.shared.ceilings.current()
             resolved = await asyncio.to_thread(lambda: resolve_under(ceilings, layers(), caller, self.host, Disk()))
-            await (sandbox := Sandbox(resolved, ceilings, self.shared, self._forget)).open()
+            await (sandbox := Sandbox(resolved, caller.name, ceilings, self.shared, self._forget)).open()
         except OSError as error:
             where = f"{os.fsdecode(error.filename)}: " if isinstance(error.filename, str | bytes) else ""
             raise SetupError(f"cannot make a sandbox: {where}{error.strerror}") from None

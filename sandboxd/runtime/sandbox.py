@@ -12,6 +12,8 @@ from typing import Any, Literal, TypeVar
 
 from sandboxd.audit.log import AuditLog
 from sandboxd.backends.bubblewrap.backend import Bubblewrap, Cell
+from sandboxd.backends.bubblewrap.jobs import StageError
+from sandboxd.backends.bubblewrap.plan import Plan, Stores
 from sandboxd.backends.channel import Channel, ChannelClosedError
 from sandboxd.policy.digest import digest
 from sandboxd.policy.disk import child
@@ -25,6 +27,7 @@ from sandboxd.runtime.journal import Journal
 from sandboxd.runtime.limits import Limiter
 from sandboxd.runtime.observed import Observed
 from sandboxd.runtime.runners import KILL_SECONDS, MAX_IDLE, Runners
+from sandboxd.runtime.stage.stage import Stage
 from sandboxd.runtime.trail import Trail
 from sandboxd.runtime.watch import Watcher
 from sandboxd.runtime.wiring import Wiring
@@ -57,7 +60,12 @@ class Sandbox:
     network: Wiring
 
     def __init__(
-        self, resolved: Resolved, ceilings: tuple[Policy, ...], shared: Shared, on_closed: Callable[["Sandbox"], None]
+        self,
+        resolved: Resolved,
+        owner: str | None,
+        ceilings: tuple[Policy, ...],
+        shared: Shared,
+        on_closed: Callable[["Sandbox"], None],
     ) -> None:
         self.id = secrets.token_hex(8)
         self.resolved, self._shared, self._on_closed = resolved, shared, on_closed
@@ -70,7 +78,13 @@ class Sandbox:
         self.lost: str | None = None
         """Why it closed, unless it was asked to."""
         self.observed = Observed()
-        self.trail = Trail(shared.audit, self.id)
+        self.owner = owner
+        """A remote caller's name."""
+        self.trail = Trail(shared.audit, self.id, owner)
+        self.folder = child(shared.locations.sandboxes, self.id)
+        self.stage = Stage(resolved, child(self.folder, "stage")) if resolved.stage else None
+        self.staging = asyncio.Lock()
+        """Held while the stage is compared or applied."""
         self._ceilings = ceilings
         self._last_words: list[Callable[[], object]] = []
         self._live = 0
@@ -93,23 +107,25 @@ class Sandbox:
         self.trail.opening(resolved, [digest(ceiling) for ceiling in self._ceilings])
         async with contextlib.AsyncExitStack() as stack:
             stack.callback(lambda: self.trail.closed(self.lost if self.ending else "it could not be set up"))
-            self._journal = Journal(child(shared.locations.sandboxes, self.id), self.limiter.cgroups)
+            self._journal = Journal(self.folder, self.limiter.cgroups)
             stack.push_async_callback(asyncio.to_thread, self._journal.discard)
-            store = child(self._journal.folder, "caches")
+            stack.push_async_callback(self.staging.acquire)
+            stores = Stores(child(self.folder, "caches"), self.stage.stores if self.stage else {})
             if resolved.confined and resolved.keeps_caches:
-                stack.callback(shared.caches.release, store := shared.caches.take(resolved))
+                stores.caches = shared.caches.take(resolved)
+                stack.callback(shared.caches.release, stores.caches)
             self.guard = Guard(
                 resolved,
                 shared.watcher,
                 self._journal,
-                store,
+                stores,
                 shared.locations.quarantine,
                 self._react,
                 self.observe,
             )
             stack.callback(self.guard.close)
             plan, _ = await self.guard.look(live=False)
-            self.cell = await shared.backend.launch(resolved, plan, self.limiter.rlimit)
+            self.cell = await self._launch(plan, stores)
             stack.push_async_callback(self._kill_and_sweep)
             # An idle runner would take a place from the commands.
             self.runners = Runners(self.cell, 1 if resolved.limits.processes else MAX_IDLE, self._hold_live)
@@ -123,6 +139,16 @@ class Sandbox:
                 self.environment.setdefault(name.encode(), value.encode())
             self.cell.channel.on_close = lambda: self.lose("its guest ended, or stopped answering")
             self._clear_up = stack.pop_all()
+
+    async def _launch(self, plan: Plan, stores: Stores) -> Cell:
+        backend = self._shared.backend
+        if self.stage and not self.stage.wants_copy():
+            with contextlib.suppress(StageError):
+                return await backend.launch(self.resolved, plan, self.limiter.rlimit)
+        if self.stage:
+            await asyncio.to_thread(self.stage.copy)
+            stores.copied = True
+        return await backend.launch(self.resolved, plan, self.limiter.rlimit)
 
     def close(self) -> asyncio.Task[None]:
         self.ending = self.ending or asyncio.create_task(self._close())
@@ -261,7 +287,9 @@ class Sandbox:
         async with self._guarding:
             try:
                 if not self.ending and self.guard.is_stale(thorough):
-                    await self.cell.mount(*await self.guard.look(self.live))
+                    plan, replaced = await self.guard.look(self.live)
+                    if not self.ending:
+                        await self.cell.mount(plan, replaced)
                     self._react()
             except (SandboxdError, OSError) as error:
                 self.lose(str(error))

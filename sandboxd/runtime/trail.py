@@ -12,12 +12,13 @@ from sandboxd.policy.resolve import Resolved
 from sandboxd_client import Denial
 
 MAX_ARGUMENT_BYTES = 1 << 20  # of one command; of a longer one, the start and a hash of the whole are recorded
+PATHS_IN_A_RECORD = 100
 DENIALS_AT_ONCE, DENIALS_PER_SECOND = 1000, 20  # past these they are only counted, or a loop could fill the disk
 
 
 class Trail:
-    def __init__(self, log: AuditLog, sandbox: str) -> None:
-        self._log, self._sandbox = log, sandbox
+    def __init__(self, log: AuditLog, sandbox: str, caller: str | None) -> None:
+        self._log, self._sandbox, self._caller = log, sandbox, caller
         self._commands = itertools.count(1)
         self._allowance, self._refilled = float(DENIALS_AT_ONCE), time.monotonic()
         self._skipped = 0
@@ -27,6 +28,7 @@ class Trail:
         self._log.record(
             "sandbox",
             sandbox=self._sandbox,
+            caller=self._caller,
             workspace=resolved.places.workspace,
             mode=policy.mode,
             digest=digest.digest(policy),
@@ -35,6 +37,7 @@ class Trail:
             policy=digest.settings(policy),
             effective={
                 "paths": {r.path: r.access.value for r in resolved.rules if r.basis in ("mode", "entry")},
+                "stage": resolved.stage,
                 "network": network.mode,
                 "allow": list(map(str, network.allow)),
                 "deny": list(map(str, network.deny)),
@@ -64,6 +67,10 @@ class Trail:
 
     def writing(self, path: bytes) -> None:
         self._log.record("write", sandbox=self._sandbox, path=os.fsdecode(path[:4096]))
+
+    def applying(self, paths: list[str]) -> None:
+        for at in range(0, len(paths) or 1, PATHS_IN_A_RECORD):
+            self._log.record("apply", sandbox=self._sandbox, paths=paths[at : at + PATHS_IN_A_RECORD])
 
     def connecting(self, direction: str, target: str, addresses: list[str]) -> None:
         self._log.record("connection", sandbox=self._sandbox, direction=direction, target=target, addresses=addresses)

@@ -8,36 +8,47 @@ import os
 import signal
 import socket
 import stat
+from collections.abc import Awaitable, Sequence
+from dataclasses import dataclass
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from sandboxd.runtime.runtime import Runtime
+from sandboxd.server.remote import Gate, Remote
 from sandboxd.server.service import Service
-from sandboxd_client import InvalidRequestError, SetupError
-from sandboxd_client._locations import Locations, check_socket_path, make_private, socket_path
+from sandboxd_client import SetupError
+from sandboxd_client._locations import Locations, check_socket_path, make_private
 from sandboxd_client._v1 import sandbox_pb2, sandbox_pb2_grpc
 from sandboxd_client._version import VERSION
 from sandboxd_client._wire import MAX_REQUEST_BYTES
 
 MAX_CALLS = 4096  # in flight, over all sandboxes
+DRAIN_SECONDS = 10.0
 GRACE_SECONDS = 1.0  # for the last results to be sent
 _SERVICE = sandbox_pb2.DESCRIPTOR.services_by_name["SandboxService"].full_name
 _log = logging.getLogger(__name__)
 
 
-def serve(listen: str | None, ceilings: list[str], on_demand: bool) -> None:
-    """`on_demand` says that a client started this daemon, which then also ends by itself."""
+@dataclass(frozen=True)
+class Settings:
+    socket: str | None = None
+    """In place of the usual one."""
+    remote: Remote | None = None
+    ceilings: Sequence[str] = ()
+    drain_seconds: float = DRAIN_SECONDS
+    on_demand: bool = False
+    """Whether a client started this daemon, which then also ends by itself."""
+
+
+def serve(settings: Settings) -> None:
+    """All paths in the settings are absolute."""
     locations = Locations.from_environment()
-    path = socket_path(listen) if listen else locations.socket
-    if not path:
-        raise InvalidRequestError(f"cannot listen on {listen}: only a unix socket is supported, as in unix:/run/x/sock")
-    path = os.path.abspath(path)
-    check_socket_path(path)
+    gate = Gate(settings.remote) if settings.remote else None
+    check_socket_path(path := settings.socket or locations.socket)
     make_private(locations.run)
     make_private(os.path.dirname(path))  # gRPC cannot tell a peer's uid, so the folder is the only lock on the door
-    ceilings = [os.path.abspath(file) for file in ceilings]
     os.chdir("/")
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
     with open(locations.daemon_lock, "a") as lock:
@@ -48,7 +59,7 @@ def serve(listen: str | None, ceilings: list[str], on_demand: bool) -> None:
                 f"cannot serve: another daemon uses {locations.state}. Run `sandboxd stop`, or set SANDBOXD_HOME"
             ) from None
         _check_unused(path)
-        asyncio.run(_serve(locations, path, ceilings, on_demand))
+        asyncio.run(_serve(settings, locations, path, gate))
 
 
 def _check_unused(path: str) -> None:
@@ -57,30 +68,63 @@ def _check_unused(path: str) -> None:
             raise SetupError(f"cannot listen on {path}: it is in use")
 
 
-async def _serve(locations: Locations, path: str, ceilings: list[str], on_demand: bool) -> None:
-    stop = asyncio.Event()
-    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
-        asyncio.get_running_loop().add_signal_handler(number, stop.set)
-    runtime = Runtime(locations, path, ceilings)
-    server = grpc.aio.server(
-        options=[("grpc.max_receive_message_length", MAX_REQUEST_BYTES)], maximum_concurrent_rpcs=MAX_CALLS
-    )
+async def _serve(settings: Settings, locations: Locations, path: str, gate: Gate | None) -> None:
+    loop, stop, drain = asyncio.get_running_loop(), asyncio.Event(), asyncio.Event()
+    loop.add_signal_handler(signal.SIGTERM, lambda: stop.set() if drain.is_set() else drain.set())
+    for number in (signal.SIGINT, signal.SIGHUP):
+        loop.add_signal_handler(number, stop.set)
+    remote = settings.remote
+    runtime = Runtime(locations, (path, *(remote.secrets if remote else ())), list(settings.ceilings), bool(remote))
+    servers: list[grpc.aio.Server] = []
     try:
-        sandbox_pb2_grpc.add_SandboxServiceServicer_to_server(Service(runtime, stop, on_demand), server)
-        checker = health.aio.HealthServicer()
-        health_pb2_grpc.add_HealthServicer_to_server(checker, server)
-        await checker.set(_SERVICE, health_pb2.HealthCheckResponse.SERVING)
-        reflection.enable_server_reflection([_SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
-        server.add_insecure_port(Locations.address_of(path))
-        await server.start()
+        if remote and gate:
+            servers.append(await _server(Service(runtime, stop, False, gate)))
+            try:
+                port = servers[-1].add_secure_port(remote.address, gate.credentials)
+            except RuntimeError:
+                raise SetupError(
+                    f"cannot listen on {remote.address}: it is in use or not ours, or the TLS files are unusable"
+                ) from None
+            _log.info("sandboxd %s is listening on %s:%d with TLS", VERSION, remote.address.rpartition(":")[0], port)
+        servers.append(await _server(Service(runtime, stop, settings.on_demand)))
+        servers[-1].add_insecure_port(Locations.address_of(path))
+        for server in servers:
+            await server.start()
         _log.info("sandboxd %s is listening on unix:%s", VERSION, path)
-        while not stop.is_set():
-            with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(stop.wait(), 2)
+        while not await _any(stop.wait(), drain.wait(), seconds=2):
             # With its socket gone, no new client could ever reach it, or stop it.
-            if on_demand and (runtime.idle_for_long() or not os.path.exists(path)):
+            if settings.on_demand and (runtime.idle_for_long() or not os.path.exists(path)):
                 stop.set()
+        if not stop.is_set():  # new calls are refused, and those in flight may end
+            stopping = asyncio.gather(*(server.stop(settings.drain_seconds + GRACE_SECONDS) for server in servers))
+            await _any(stop.wait(), asyncio.shield(stopping), seconds=settings.drain_seconds)
     finally:
-        stopping = asyncio.create_task(server.stop(GRACE_SECONDS))
+        stopping = asyncio.gather(*(server.stop(GRACE_SECONDS) for server in servers))
         await runtime.close()
         await stopping
+
+
+async def _server(service: Service) -> grpc.aio.Server:
+    options = [
+        ("grpc.max_receive_message_length", MAX_REQUEST_BYTES),
+        ("grpc.so_reuseport", 0),  # or two daemons could share a port unawares
+        ("grpc.keepalive_time_ms", 60_000),  # a remote client that has died may never say so
+        ("grpc.http2.min_ping_interval_without_data_ms", 30_000),
+        ("grpc.http2.max_pings_without_data", 0),
+    ]
+    server = grpc.aio.server(options=options, maximum_concurrent_rpcs=MAX_CALLS)
+    sandbox_pb2_grpc.add_SandboxServiceServicer_to_server(service, server)
+    checker = health.aio.HealthServicer()
+    health_pb2_grpc.add_HealthServicer_to_server(checker, server)
+    await checker.set(_SERVICE, health_pb2.HealthCheckResponse.SERVING)
+    reflection.enable_server_reflection([_SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
+    return server
+
+
+async def _any(*events: Awaitable[object], seconds: float) -> bool:
+    done, pending = await asyncio.wait(
+        map(asyncio.ensure_future, events), timeout=seconds, return_when="FIRST_COMPLETED"
+    )
+    for waiting in pending:
+        waiting.cancel()
+    return bool(done)

@@ -4,34 +4,40 @@ import asyncio
 import contextlib
 import os
 import secrets
-from collections.abc import AsyncIterator, Iterator
-from typing import Any
+import time
+from collections.abc import AsyncIterator, Callable, Iterator
+from dataclasses import replace
+from typing import Any, BinaryIO
 
 import grpc
 
-from sandboxd.runtime import doctor, files
+from sandboxd.runtime import doctor, files, staging
 from sandboxd.runtime.command import Execution
 from sandboxd.runtime.output import STDERR, STDOUT
 from sandboxd.runtime.runtime import Runtime
 from sandboxd.runtime.sandbox import Sandbox
+from sandboxd.runtime.uploads import Piece
 from sandboxd.server import wire
-from sandboxd.server.status import Context, FileError, reports_errors
+from sandboxd.server.remote import Gate
+from sandboxd.server.status import Context, FileError, caller, reports_errors
 from sandboxd.tools.description import describe
 from sandboxd.tools.toolbox import Toolbox, menu
-from sandboxd_client import InvalidRequestError, PolicyError, SandboxdError
+from sandboxd_client import AuthenticationError, InvalidRequestError, PolicyError, RefusedError, SandboxdError
 from sandboxd_client._text import encodable
 from sandboxd_client._v1 import sandbox_pb2 as pb
 from sandboxd_client._version import VERSION
-from sandboxd_client._wire import HOLD_OPEN
 
+STRANGER_SECONDS = 1.0  # between two records of a failed login, or anyone could fill the disk
 CANCEL_NEWS_SECONDS = 0.005  # for a cancel to follow the end of input that it caused
 
 
 class Service:
-    def __init__(self, runtime: Runtime, stop: asyncio.Event, on_demand: bool) -> None:
+    def __init__(self, runtime: Runtime, stop: asyncio.Event, on_demand: bool, gate: Gate | None = None) -> None:
+        """With a `gate`, this serves remote callers."""
+        self._gate, self._last_stranger = gate, 0.0
         self._runtime, self._stop, self._on_demand = runtime, stop, on_demand
         self._toolboxes: dict[str, Toolbox] = {}
-        self._streamed: dict[str, Execution] = {}
+        self._streamed: dict[tuple[str | None, str], Execution] = {}
 
     @reports_errors
     async def CreateSandbox(self, request: pb.CreateSandboxRequest, _: Context) -> pb.CreateSandboxResponse:
@@ -39,15 +45,15 @@ class Service:
 
     @reports_errors
     async def GetSandbox(self, request: pb.GetSandboxRequest, _: Context) -> pb.GetSandboxResponse:
-        return pb.GetSandboxResponse(sandbox=wire.sandbox_message(self._runtime.find(request.sandbox_id)))
+        return pb.GetSandboxResponse(sandbox=wire.sandbox_message(self._find(request.sandbox_id)))
 
     @reports_errors
     async def ListSandboxes(self, request: pb.ListSandboxesRequest, _: Context) -> pb.ListSandboxesResponse:
-        return pb.ListSandboxesResponse(sandboxes=map(wire.sandbox_message, self._runtime.sandboxes))
+        return pb.ListSandboxesResponse(sandboxes=map(wire.sandbox_message, self._visible()))
 
     @reports_errors
     async def CloseSandbox(self, request: pb.CloseSandboxRequest, _: Context) -> pb.CloseSandboxResponse:
-        sandbox = self._runtime.find(request.sandbox_id, to_close=True)
+        sandbox = self._find(request.sandbox_id, to_close=True)
         await asyncio.shield(sandbox.close())
         return pb.CloseSandboxResponse(denials=map(wire.denial_message, sandbox.observed.take()))
 
@@ -70,31 +76,47 @@ class Service:
             raise InvalidRequestError("cannot run the command: a stream begins with `start`")
         start: pb.StreamStart = first.start
         command = wire.command(start.run.command, wire.terminal(start))
+        if start.patch and not start.run.HasField("spec"):
+            raise InvalidRequestError("cannot send a patch with the output: that is for a one-shot run. Call Diff")
         sandbox = await self._target(start.run)
+        if start.patch and not sandbox.stage:
+            sandbox.close()
+            staging.stage_of(sandbox)
+        patches: list[BinaryIO] = []
+
+        async def take_patch() -> None:
+            if not sandbox.ending and not execution.cancelled:
+                patches.append(await staging.diff(sandbox))
+
         execution = Execution(sandbox, command, streamed=not start.collect)
         started = pb.StreamStarted(command_id=secrets.token_hex(8), sandbox=wire.sandbox_message(sandbox))
         stdin = _input(start.run.stdin, context, execution)
-        running = self._runtime.start(sandbox, execution, stdin, start.run.HasField("spec"))
-        self._streamed[started.command_id] = execution
+        running = self._runtime.start(
+            sandbox, execution, stdin, start.run.HasField("spec"), take_patch if start.patch else None
+        )
+        self._streamed[caller.get(), started.command_id] = execution
         try:
             await context.write(pb.StreamResponse(started=started))
             async for stream, data in execution.output.chunks():
                 await context.write(
                     pb.StreamResponse(stdout=data) if stream == STDOUT else pb.StreamResponse(stderr=data)
                 )
-            await context.write(pb.StreamResponse(result=wire.result_message(await asyncio.shield(running))))
-            if HOLD_OPEN in (context.invocation_metadata() or ()):
+            result = await asyncio.shield(running)
+            for patch in patches:
+                await _send(patch, context, lambda data: pb.StreamResponse(patch=data))
+            await context.write(pb.StreamResponse(result=wire.result_message(result)))
+            if start.hold_open:
                 await asyncio.Future()  # until the client cancels
         finally:
             execution.stop()
-            del self._streamed[started.command_id]
+            del self._streamed[caller.get(), started.command_id]
 
     @reports_errors
     async def Control(self, request: pb.ControlRequest, _: Context) -> pb.ControlResponse:
         number = wire.signal_number(request.signal) if request.HasField("signal") else None
         if not (number or request.HasField("resize") or request.close_output in (STDOUT, STDERR)):
             raise InvalidRequestError("cannot control the command: give a signal, a size, or the stream 1 or 2")
-        if execution := self._streamed.get(request.command_id):
+        if execution := self._streamed.get((caller.get(), request.command_id)):
             if number:
                 execution.send_signal(number)
             elif request.HasField("resize"):
@@ -107,7 +129,7 @@ class Service:
     async def ReadFile(self, request: pb.ReadFileRequest, context: Context) -> None:
         wire.text(request.path, "the path")
         with _file_errors():
-            async with contextlib.aclosing(files.read(self._runtime.find(request.sandbox_id), request.path)) as chunks:
+            async with contextlib.aclosing(files.read(self._find(request.sandbox_id), request.path)) as chunks:
                 async for data in chunks:
                     await context.write(pb.ReadFileResponse(data=data))
 
@@ -119,7 +141,7 @@ class Service:
         try:
             wire.text(first.path, "the path")
             with _file_errors():
-                await files.write(self._runtime.find(first.sandbox_id), first.path, chunks)
+                await files.write(self._find(first.sandbox_id), first.path, chunks)
         except (SandboxdError, FileError):
             async for _ in chunks:  # or grpc.aio's client would report its failed write in place of our error
                 pass
@@ -127,13 +149,35 @@ class Service:
         return pb.WriteFileResponse()
 
     @reports_errors
+    async def Diff(self, request: pb.DiffRequest, context: Context) -> None:
+        await _send(
+            await staging.diff(self._find(request.sandbox_id)), context, lambda data: pb.DiffResponse(data=data)
+        )
+
+    @reports_errors
+    async def Apply(self, request: pb.ApplyRequest, _: Context) -> pb.ApplyResponse:
+        left_out = await staging.apply(self._find(request.sandbox_id))
+        return pb.ApplyResponse(denials=map(wire.denial_message, left_out))
+
+    @reports_errors
+    async def CreateWorkspace(self, requests: Any, context: Context) -> pb.CreateWorkspaceResponse:
+        async def batches() -> AsyncIterator[list[Piece]]:
+            while (message := await context.read()) is not grpc.aio.EOF:
+                yield wire.pieces(message)
+                if message.last:
+                    return
+            raise InvalidRequestError("cannot make the workspace: its upload ended with no `last` message")
+
+        return pb.CreateWorkspaceResponse(workspace_id=await self._runtime.uploads.receive(caller.get(), batches()))
+
+    @reports_errors
     async def ListTools(self, request: pb.ListToolsRequest, _: Context) -> pb.ListToolsResponse:
-        text = describe(self._runtime.find(request.sandbox_id).resolved)
+        text = describe(self._find(request.sandbox_id).resolved)
         return pb.ListToolsResponse(tools=map(wire.tool_message, menu()), sandbox_description=text)
 
     @reports_errors
     async def CallTool(self, request: pb.CallToolRequest, _: Context) -> pb.CallToolResponse:
-        sandbox = self._runtime.find(request.sandbox_id)
+        sandbox = self._find(request.sandbox_id)
         if sandbox.id not in self._toolboxes:
             self._toolboxes[sandbox.id] = Toolbox(sandbox)
             sandbox.at_close(lambda: self._toolboxes.pop(sandbox.id))
@@ -143,7 +187,7 @@ class Service:
     @reports_errors
     async def GetStatus(self, request: pb.GetStatusRequest, _: Context) -> pb.GetStatusResponse:
         shared = self._runtime.shared
-        status = pb.GetStatusResponse(version=VERSION, pid=os.getpid(), sandboxes=len(self._runtime.sandboxes))
+        status = pb.GetStatusResponse(version=VERSION, pid=os.getpid(), sandboxes=len(self._visible()))
         try:
             shared.ceilings.current()
             status.ceilings.update({encodable(path): digest for path, digest in shared.ceilings.digests.items()})
@@ -154,28 +198,64 @@ class Service:
 
     @reports_errors
     async def Diagnose(self, request: pb.DiagnoseRequest, _: Context) -> pb.DiagnoseResponse:
+        self._require_local("diagnose the daemon")
         checks = await asyncio.shield(self._runtime.own(doctor.diagnose(self._runtime)))
         return pb.DiagnoseResponse(checks=[pb.Check(name=c.name, ok=c.ok, detail=encodable(c.detail)) for c in checks])
 
     @reports_errors
     async def Stop(self, request: pb.StopRequest, _: Context) -> pb.StopResponse:
+        self._require_local("stop the daemon")
         if not request.if_idle or (self._on_demand and self._runtime.idle):
             self._stop.set()
         return pb.StopResponse(stopping=self._stop.is_set())
 
+    def identify(self, context: Context) -> str | None:
+        return self._gate.identify(context) if self._gate else None
+
     def on_refusal(self, call: str, request: object, error: SandboxdError) -> None:
-        sandbox = getattr(request, "sandbox_id", "")[:64] or None
-        self._runtime.shared.audit.note(
-            "refused", sandbox=sandbox, call=call, reason=error.reason, message=str(error)[:4096]
-        )
+        if isinstance(error, AuthenticationError):
+            if time.monotonic() - self._last_stranger < STRANGER_SECONDS:
+                return
+            self._last_stranger = time.monotonic()
+        facts = {"sandbox": getattr(request, "sandbox_id", "")[:64] or None, "caller": caller.get(None), "call": call}
+        self._runtime.shared.audit.note("refused", **facts, reason=error.reason, message=str(error)[:4096])
+
+    def _require_local(self, action: str) -> None:
+        if self._gate:
+            raise RefusedError(f"cannot {action}: only its own machine can")
+
+    def _visible(self) -> list[Sandbox]:
+        return [sandbox for sandbox in self._runtime.sandboxes if caller.get() in (None, sandbox.owner)]
+
+    def _find(self, sandbox_id: str, to_close: bool = False) -> Sandbox:
+        return self._runtime.find(sandbox_id, caller.get(), to_close)
 
     async def _create(self, spec: pb.SandboxSpec) -> Sandbox:
-        return await self._runtime.create(lambda: wire.layers(spec), wire.caller(spec))
+        asker = replace(wire.caller(spec), name=caller.get())
+        if self._gate:
+            own = {name: os.environ[name] for name in ("PATH", "HOME") if name in os.environ}
+            asker = replace(asker, environment=own | {"LANG": "C.UTF-8"})
+        if spec.workspace_id:
+            if (
+                asker.workspace
+                or os.path.isabs(start := os.path.normpath(asker.cwd or "."))
+                or start.split("/")[0] == ".."
+            ):
+                raise InvalidRequestError("cannot use a workspace_id with a workspace, or with a cwd outside it")
+            top = self._runtime.uploads.take(spec.workspace_id, asker.name)
+            asker = replace(asker, workspace=top, cwd=os.path.join(top, start), uploaded=True)
+        return await self._runtime.create(lambda: wire.layers(spec, remote=bool(self._gate)), asker)
 
     async def _target(self, request: pb.RunRequest) -> Sandbox:
         if not request.WhichOneof("target"):
             raise InvalidRequestError("cannot run the command: give a sandbox_id or a spec")
-        return await self._create(request.spec) if request.HasField("spec") else self._runtime.find(request.sandbox_id)
+        return await self._create(request.spec) if request.HasField("spec") else self._find(request.sandbox_id)
+
+
+async def _send(file: BinaryIO, context: Context, message: Callable[[bytes], object]) -> None:
+    with file:
+        while data := file.read(files.CHUNK_BYTES):
+            await context.write(message(data))
 
 
 async def _chunks(first: bytes, context: Context | None = None, field: str = "") -> AsyncIterator[bytes]:

@@ -4,6 +4,7 @@ import errno
 import functools
 import logging
 from collections.abc import Awaitable, Callable
+from contextvars import ContextVar
 from typing import Any, NoReturn, Protocol, TypeVar
 
 import grpc
@@ -19,7 +20,13 @@ MAX_MESSAGE_BYTES = 1500  # it travels twice in the trailers, once escaped, and 
 Context = grpc.aio.ServicerContext[Any, Any]
 
 
+caller: ContextVar[str | None] = ContextVar("caller")
+"""Who makes the current call: a remote caller's name, or None for the daemon's own user."""
+
+
 class _Audited(Protocol):
+    def identify(self, context: Context) -> str | None: ...
+
     def on_refusal(self, call: str, request: object, error: SandboxdError) -> None: ...
 
 
@@ -43,6 +50,7 @@ def reports_errors(
     @functools.wraps(handler)
     async def wrapped(service: _Service, request: _Request, context: Context) -> _Response:
         try:
+            caller.set(service.identify(context))
             return await handler(service, request, context)
         except SandboxdError as error:
             service.on_refusal(handler.__name__, request, error)

@@ -11,7 +11,8 @@ from sandboxd.policy.resolve import Caller
 from sandboxd.runtime.command import SHELL, Command
 from sandboxd.runtime.sandbox import Sandbox
 from sandboxd.runtime.streams import Terminal
-from sandboxd_client import Denial, InvalidRequestError, PolicyError, Result, Tool, ToolResult
+from sandboxd.runtime.uploads import Piece
+from sandboxd_client import Denial, InvalidRequestError, PolicyError, RefusedError, Result, Tool, ToolResult
 from sandboxd_client._text import encodable
 from sandboxd_client._v1 import sandbox_pb2 as pb
 
@@ -48,10 +49,20 @@ def caller(spec: pb.SandboxSpec) -> Caller:
     return Caller(workspace or None, cwd or None, environment, spec.umask & 0o777 if spec.HasField("umask") else 0o022)
 
 
-def layers(spec: pb.SandboxSpec) -> list[load.Layer]:
+def pieces(request: pb.CreateWorkspaceRequest) -> list[Piece]:
+    return [Piece(os.fsdecode(e.path), e.mode, e.data, e.append, e.modified_ns) for e in request.entries]
+
+
+def layers(spec: pb.SandboxSpec, remote: bool) -> list[load.Layer]:
     if len(spec.policy) > load.MAX_LAYERS:
         raise PolicyError(f"cannot use the request: a policy may have at most {load.MAX_LAYERS} layers")
-    return [_layer(layer) for layer in spec.policy]
+    # Its errors would tell a remote caller of this machine's files.
+    if remote and any(layer.HasField("file") for layer in spec.policy):
+        raise RefusedError("cannot read a policy file for a remote caller: send its content")
+    found = [_layer(layer) for layer in spec.policy]
+    if remote and any(layer.content.extends for layer in found):
+        raise RefusedError("cannot follow extends for a remote caller: send each file's content as a layer")
+    return found
 
 
 def _layer(layer: pb.PolicyLayer) -> load.Layer:

@@ -20,7 +20,13 @@ def describe(resolved: Resolved) -> str:
         + ("." if places.start == places.workspace else f", and the starting folder is {places.start}."),
         f"- Writable: {_list(writable) or 'none of the files, not even the workspace'}.",
     ]
-    if resolved.confined:
+    if resolved.stage:
+        lines.append("- The workspace is staged: your changes stay in a private layer until the user applies them.")
+    if resolved.policy.mode == "untrusted":
+        lines.append(
+            "- /tmp and home are writable too, and private. Of the rest you see only system and toolchain folders."
+        )
+    elif resolved.confined:
         lines.append("- /tmp and package caches are writable too, and private. All else is read-only.")
         lines.append("- Credentials, such as ~/.ssh, and secret variables are hidden.")
     if resolved.confined and any(within(places.workspace, path) for path in writable):

@@ -24,18 +24,20 @@ ENDING_CANCELLED: Ending
 ENDING_NOT_STARTED: Ending
 
 class SandboxSpec(_message.Message):
-    __slots__ = ("workspace", "cwd", "policy", "environment", "umask")
+    __slots__ = ("workspace", "cwd", "policy", "environment", "umask", "workspace_id")
     WORKSPACE_FIELD_NUMBER: _ClassVar[int]
     CWD_FIELD_NUMBER: _ClassVar[int]
     POLICY_FIELD_NUMBER: _ClassVar[int]
     ENVIRONMENT_FIELD_NUMBER: _ClassVar[int]
     UMASK_FIELD_NUMBER: _ClassVar[int]
+    WORKSPACE_ID_FIELD_NUMBER: _ClassVar[int]
     workspace: bytes
     cwd: bytes
     policy: _containers.RepeatedCompositeFieldContainer[PolicyLayer]
     environment: _containers.RepeatedScalarFieldContainer[bytes]
     umask: int
-    def __init__(self, workspace: _Optional[bytes] = ..., cwd: _Optional[bytes] = ..., policy: _Optional[_Iterable[_Union[PolicyLayer, _Mapping]]] = ..., environment: _Optional[_Iterable[bytes]] = ..., umask: _Optional[int] = ...) -> None: ...
+    workspace_id: str
+    def __init__(self, workspace: _Optional[bytes] = ..., cwd: _Optional[bytes] = ..., policy: _Optional[_Iterable[_Union[PolicyLayer, _Mapping]]] = ..., environment: _Optional[_Iterable[bytes]] = ..., umask: _Optional[int] = ..., workspace_id: _Optional[str] = ...) -> None: ...
 
 class PolicyLayer(_message.Message):
     __slots__ = ("mode", "file", "json")
@@ -213,26 +215,32 @@ class StreamRequest(_message.Message):
     def __init__(self, start: _Optional[_Union[StreamStart, _Mapping]] = ..., stdin: _Optional[bytes] = ...) -> None: ...
 
 class StreamStart(_message.Message):
-    __slots__ = ("run", "terminal", "collect")
+    __slots__ = ("run", "terminal", "collect", "patch", "hold_open")
     RUN_FIELD_NUMBER: _ClassVar[int]
     TERMINAL_FIELD_NUMBER: _ClassVar[int]
     COLLECT_FIELD_NUMBER: _ClassVar[int]
+    PATCH_FIELD_NUMBER: _ClassVar[int]
+    HOLD_OPEN_FIELD_NUMBER: _ClassVar[int]
     run: RunRequest
     terminal: Terminal
     collect: bool
-    def __init__(self, run: _Optional[_Union[RunRequest, _Mapping]] = ..., terminal: _Optional[_Union[Terminal, _Mapping]] = ..., collect: bool = ...) -> None: ...
+    patch: bool
+    hold_open: bool
+    def __init__(self, run: _Optional[_Union[RunRequest, _Mapping]] = ..., terminal: _Optional[_Union[Terminal, _Mapping]] = ..., collect: bool = ..., patch: bool = ..., hold_open: bool = ...) -> None: ...
 
 class StreamResponse(_message.Message):
-    __slots__ = ("started", "stdout", "stderr", "result")
+    __slots__ = ("started", "stdout", "stderr", "result", "patch")
     STARTED_FIELD_NUMBER: _ClassVar[int]
     STDOUT_FIELD_NUMBER: _ClassVar[int]
     STDERR_FIELD_NUMBER: _ClassVar[int]
     RESULT_FIELD_NUMBER: _ClassVar[int]
+    PATCH_FIELD_NUMBER: _ClassVar[int]
     started: StreamStarted
     stdout: bytes
     stderr: bytes
     result: Result
-    def __init__(self, started: _Optional[_Union[StreamStarted, _Mapping]] = ..., stdout: _Optional[bytes] = ..., stderr: _Optional[bytes] = ..., result: _Optional[_Union[Result, _Mapping]] = ...) -> None: ...
+    patch: bytes
+    def __init__(self, started: _Optional[_Union[StreamStarted, _Mapping]] = ..., stdout: _Optional[bytes] = ..., stderr: _Optional[bytes] = ..., result: _Optional[_Union[Result, _Mapping]] = ..., patch: _Optional[bytes] = ...) -> None: ...
 
 class StreamStarted(_message.Message):
     __slots__ = ("command_id", "sandbox")
@@ -285,6 +293,58 @@ class WriteFileRequest(_message.Message):
 class WriteFileResponse(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
+
+class DiffRequest(_message.Message):
+    __slots__ = ("sandbox_id",)
+    SANDBOX_ID_FIELD_NUMBER: _ClassVar[int]
+    sandbox_id: str
+    def __init__(self, sandbox_id: _Optional[str] = ...) -> None: ...
+
+class DiffResponse(_message.Message):
+    __slots__ = ("data",)
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    data: bytes
+    def __init__(self, data: _Optional[bytes] = ...) -> None: ...
+
+class ApplyRequest(_message.Message):
+    __slots__ = ("sandbox_id",)
+    SANDBOX_ID_FIELD_NUMBER: _ClassVar[int]
+    sandbox_id: str
+    def __init__(self, sandbox_id: _Optional[str] = ...) -> None: ...
+
+class ApplyResponse(_message.Message):
+    __slots__ = ("denials",)
+    DENIALS_FIELD_NUMBER: _ClassVar[int]
+    denials: _containers.RepeatedCompositeFieldContainer[Denial]
+    def __init__(self, denials: _Optional[_Iterable[_Union[Denial, _Mapping]]] = ...) -> None: ...
+
+class WorkspaceEntry(_message.Message):
+    __slots__ = ("path", "mode", "data", "append", "modified_ns")
+    PATH_FIELD_NUMBER: _ClassVar[int]
+    MODE_FIELD_NUMBER: _ClassVar[int]
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    APPEND_FIELD_NUMBER: _ClassVar[int]
+    MODIFIED_NS_FIELD_NUMBER: _ClassVar[int]
+    path: bytes
+    mode: int
+    data: bytes
+    append: bool
+    modified_ns: int
+    def __init__(self, path: _Optional[bytes] = ..., mode: _Optional[int] = ..., data: _Optional[bytes] = ..., append: bool = ..., modified_ns: _Optional[int] = ...) -> None: ...
+
+class CreateWorkspaceRequest(_message.Message):
+    __slots__ = ("entries", "last")
+    ENTRIES_FIELD_NUMBER: _ClassVar[int]
+    LAST_FIELD_NUMBER: _ClassVar[int]
+    entries: _containers.RepeatedCompositeFieldContainer[WorkspaceEntry]
+    last: bool
+    def __init__(self, entries: _Optional[_Iterable[_Union[WorkspaceEntry, _Mapping]]] = ..., last: bool = ...) -> None: ...
+
+class CreateWorkspaceResponse(_message.Message):
+    __slots__ = ("workspace_id",)
+    WORKSPACE_ID_FIELD_NUMBER: _ClassVar[int]
+    workspace_id: str
+    def __init__(self, workspace_id: _Optional[str] = ...) -> None: ...
 
 class Tool(_message.Message):
     __slots__ = ("name", "description", "input_schema_json", "read_only")

@@ -80,6 +80,21 @@ class SandboxServiceStub(object):
                 request_serializer=sandboxd_dot_v1_dot_sandbox__pb2.WriteFileRequest.SerializeToString,
                 response_deserializer=sandboxd_dot_v1_dot_sandbox__pb2.WriteFileResponse.FromString,
                 _registered_method=True)
+        self.Diff = channel.unary_stream(
+                '/sandboxd.v1.SandboxService/Diff',
+                request_serializer=sandboxd_dot_v1_dot_sandbox__pb2.DiffRequest.SerializeToString,
+                response_deserializer=sandboxd_dot_v1_dot_sandbox__pb2.DiffResponse.FromString,
+                _registered_method=True)
+        self.Apply = channel.unary_unary(
+                '/sandboxd.v1.SandboxService/Apply',
+                request_serializer=sandboxd_dot_v1_dot_sandbox__pb2.ApplyRequest.SerializeToString,
+                response_deserializer=sandboxd_dot_v1_dot_sandbox__pb2.ApplyResponse.FromString,
+                _registered_method=True)
+        self.CreateWorkspace = channel.stream_unary(
+                '/sandboxd.v1.SandboxService/CreateWorkspace',
+                request_serializer=sandboxd_dot_v1_dot_sandbox__pb2.CreateWorkspaceRequest.SerializeToString,
+                response_deserializer=sandboxd_dot_v1_dot_sandbox__pb2.CreateWorkspaceResponse.FromString,
+                _registered_method=True)
         self.ListTools = channel.unary_unary(
                 '/sandboxd.v1.SandboxService/ListTools',
                 request_serializer=sandboxd_dot_v1_dot_sandbox__pb2.ListToolsRequest.SerializeToString,
@@ -178,6 +193,29 @@ class SandboxServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Diff(self, request, context):
+        """Gives a staged sandbox's changes as a patch for `git apply`, without .git, ignored files and protected paths.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Apply(self, request, context):
+        """Writes the changes that Diff shows to the real tree, or with CONFLICT none of them. If it is interrupted, the next
+        Apply finishes it, or after a crash the next daemon.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def CreateWorkspace(self, request_iterator, context):
+        """Makes a workspace in the daemon's state, empty or from the entries sent: at most 8 GiB and a million of them.
+        It waits ten minutes for one sandbox to use it, and goes with that sandbox.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def ListTools(self, request, context):
         """Lists the tools to offer a model, and describes what the sandbox allows.
         """
@@ -201,14 +239,14 @@ class SandboxServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def Diagnose(self, request, context):
-        """Starts a real sandbox and tries harmless canaries in it.
+        """Starts a real sandbox and tries harmless canaries in it. Not for a remote caller.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Stop(self, request, context):
-        """Closes every sandbox and ends the daemon.
+        """Closes every sandbox and ends the daemon. Not for a remote caller.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -261,6 +299,21 @@ def add_SandboxServiceServicer_to_server(servicer, server):
                     servicer.WriteFile,
                     request_deserializer=sandboxd_dot_v1_dot_sandbox__pb2.WriteFileRequest.FromString,
                     response_serializer=sandboxd_dot_v1_dot_sandbox__pb2.WriteFileResponse.SerializeToString,
+            ),
+            'Diff': grpc.unary_stream_rpc_method_handler(
+                    servicer.Diff,
+                    request_deserializer=sandboxd_dot_v1_dot_sandbox__pb2.DiffRequest.FromString,
+                    response_serializer=sandboxd_dot_v1_dot_sandbox__pb2.DiffResponse.SerializeToString,
+            ),
+            'Apply': grpc.unary_unary_rpc_method_handler(
+                    servicer.Apply,
+                    request_deserializer=sandboxd_dot_v1_dot_sandbox__pb2.ApplyRequest.FromString,
+                    response_serializer=sandboxd_dot_v1_dot_sandbox__pb2.ApplyResponse.SerializeToString,
+            ),
+            'CreateWorkspace': grpc.stream_unary_rpc_method_handler(
+                    servicer.CreateWorkspace,
+                    request_deserializer=sandboxd_dot_v1_dot_sandbox__pb2.CreateWorkspaceRequest.FromString,
+                    response_serializer=sandboxd_dot_v1_dot_sandbox__pb2.CreateWorkspaceResponse.SerializeToString,
             ),
             'ListTools': grpc.unary_unary_rpc_method_handler(
                     servicer.ListTools,
@@ -532,6 +585,87 @@ class SandboxService(object):
             '/sandboxd.v1.SandboxService/WriteFile',
             sandboxd_dot_v1_dot_sandbox__pb2.WriteFileRequest.SerializeToString,
             sandboxd_dot_v1_dot_sandbox__pb2.WriteFileResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Diff(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/sandboxd.v1.SandboxService/Diff',
+            sandboxd_dot_v1_dot_sandbox__pb2.DiffRequest.SerializeToString,
+            sandboxd_dot_v1_dot_sandbox__pb2.DiffResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Apply(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/sandboxd.v1.SandboxService/Apply',
+            sandboxd_dot_v1_dot_sandbox__pb2.ApplyRequest.SerializeToString,
+            sandboxd_dot_v1_dot_sandbox__pb2.ApplyResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def CreateWorkspace(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_unary(
+            request_iterator,
+            target,
+            '/sandboxd.v1.SandboxService/CreateWorkspace',
+            sandboxd_dot_v1_dot_sandbox__pb2.CreateWorkspaceRequest.SerializeToString,
+            sandboxd_dot_v1_dot_sandbox__pb2.CreateWorkspaceResponse.FromString,
             options,
             channel_credentials,
             insecure,

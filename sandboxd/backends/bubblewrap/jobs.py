@@ -15,6 +15,10 @@ from sandboxd_client._errors import SetupError
 JOB_SECONDS = 30  # 10,000 mounts take about a second
 
 
+class StageError(SetupError):
+    """The stage could not be mounted, as where overlays are unavailable."""
+
+
 class Job:
     """A forked mounter that waits to be told its one job."""
 
@@ -41,11 +45,11 @@ class Job:
                     answer += part
             failure, notes = marshal.loads(answer)
         except (OSError, EOFError):
-            failure = "the mounter did not answer"
+            failure, notes = "the mounter did not answer", []
         finally:
             self.close()
         if failure:
-            raise SetupError(f"cannot set up the sandbox: {failure}")
+            raise (StageError if notes == ["Stage"] else SetupError)(f"cannot set up the sandbox: {failure}")
         for made in sockets:
             made.setblocking(False)
         return notes, sockets

@@ -39,10 +39,10 @@ def main(fd: int) -> None:
 
 
 def _do_job(connection: socket.socket, namespace: int) -> None:
-    """Answers with what failed, or with None and the job's notes and sockets."""
+    """Answers with what failed and the kind of that step, or with None and the job's notes and sockets."""
     (job, steps), _ = protocol.receive(connection)
     doing = "joining the sandbox's namespaces"
-    failure, notes, sockets = None, [], []
+    failure, notes, sockets, name = None, [], [], job
     try:
         kernel.enter(fcntl.ioctl(namespace, _NS_GET_USERNS), kernel.NEW_USERS)
         if job == "network":
@@ -57,7 +57,7 @@ def _do_job(connection: socket.socket, namespace: int) -> None:
                 _apply(step, site)
             notes = site.notes
     except OSError as error:
-        failure = f"{doing}: {error.strerror}"
+        failure, notes = f"{doing}: {error.strerror}", [name]
     socket.send_fds(connection, [b"."], [made.fileno() for made in sockets])
     connection.sendall(marshal.dumps((failure, notes)))
     connection.shutdown(socket.SHUT_WR)
@@ -69,7 +69,11 @@ def _apply(step: mounts.Step, site: mounts.Site) -> None:
             step.apply(site)
             return
         except OSError as error:
-            if error.errno not in _MOVED_OR_CLOSED or not tries_left or isinstance(step, mounts.Root | mounts.Temp):
+            if (
+                error.errno not in _MOVED_OR_CLOSED
+                or not tries_left
+                or isinstance(step, mounts.Root | mounts.TempSpace | mounts.Temp | mounts.Stage)
+            ):
                 raise
             if not _is_within_reach(step.path, site):
                 return

@@ -101,21 +101,47 @@ class Root(NamedTuple):
         site.mount(vault, VAULT, RDONLY)
 
 
-class Temp(NamedTuple):
-    """Private folders on one tmpfs, so that one size bounds them together."""
+class TempSpace(NamedTuple):
+    """One tmpfs for all private folders, so that one size bounds them together."""
 
-    folders: tuple[tuple[str, Points], ...]
     size: int | None
 
     def apply(self, site: Site) -> None:
         os.mkdir("temp", dir_fd=site.vault())
-        shared = kernel.create("tmpfs", size=str(self.size or "50%"))
-        site.mount(shared, f"{VAULT}/temp", 0)
-        for number, (path, points) in enumerate(self.folders):
-            os.mkdir(str(number), 0o1777, dir_fd=shared)
-            folder = site.own(kernel.locate(str(number), shared))
-            _populate(folder, points)
-            site.mount(kernel.clone(folder), path, 0)
+        site.mount(kernel.create("tmpfs", size=str(self.size or "50%")), f"{VAULT}/temp", 0)
+
+
+class Temp(NamedTuple):
+    """A private folder, with the mount points that it starts with."""
+
+    path: str
+    points: Points
+
+    def apply(self, site: Site) -> None:
+        os.mkdir(source := f"{VAULT}/temp/{len(os.listdir(f'{VAULT}/temp'))}", 0o1777)
+        _populate(folder := site.locate(source), self.points)
+        site.mount(kernel.clone(folder), self.path, 0)
+
+
+class Stage(NamedTuple):
+    """Puts a staged folder in the vault, for `Bind` to take from: an overlay on the host's, or else a copy."""
+
+    name: str
+    lower: str | None
+    store: str
+
+    def apply(self, site: Site) -> None:
+        os.mkdir(self.name, dir_fd=site.vault())
+        with site.on_host():
+            if self.lower:
+                os.makedirs(upper := f"{self.store}/upper", 0o700)
+                os.chmod(upper, stat.S_IMODE(os.stat(self.lower).st_mode))
+            source = (
+                _overlay(site, [self.lower], self.store)
+                if self.lower
+                else kernel.clone(site.locate(f"{self.store}/copy"))
+            )
+        site.mount(source, f"{VAULT}/{self.name}", NOSUID | NODEV)
 
 
 class Screen(NamedTuple):
@@ -148,14 +174,17 @@ class Bind(NamedTuple):
 
     path: str
     writable: bool
+    staged: str | None = None
+    """Its place in the vault, if it comes from a stage."""
 
     def apply(self, site: Site) -> None:
-        if site.is_mount(self.path) and self.writable != bool(
-            os.fstatvfs(site.locate(self.path)).f_flag & os.ST_RDONLY
-        ):
+        staged = site.locate(f"{VAULT}/{self.staged}") if self.staged else None
+        target = site.locate(self.path)
+        in_place = site.is_mount(self.path) and (staged is None or os.path.sameopenfile(staged, target))
+        if in_place and self.writable != bool(os.fstatvfs(target).f_flag & os.ST_RDONLY):
             return
-        with site.on_host():
-            source = kernel.clone(site.locate(self.path))
+        with site.on_host() if staged is None else contextlib.nullcontext():
+            source = kernel.clone(site.locate(self.path) if staged is None else staged)
         site.mount(source, self.path, NOSUID | NODEV | (0 if self.writable else RDONLY))
 
 
@@ -177,8 +206,10 @@ class Text(NamedTuple):
 
     def apply(self, site: Site) -> None:
         if os.fstat(site.locate(self.path)).st_dev != os.lstat(VAULT).st_dev:
-            name = f"text-{os.path.basename(self.path)}"
-            os.write(site.own(os.open(name, os.O_WRONLY | os.O_CREAT, 0o644, dir_fd=site.vault())), self.text.encode())
+            name = f"text-{os.urandom(8).hex()}"
+            os.write(
+                site.own(os.open(name, os.O_WRONLY | os.O_CREAT, 0o644, dir_fd=site.vault())), os.fsencode(self.text)
+            )
             site.mount(kernel.clone(site.locate(f"{VAULT}/{name}")), self.path, RDONLY)
 
 
@@ -206,18 +237,8 @@ class Cache(NamedTuple):
             site.mount(kernel.clone(site.locate(kept), recursive=False), self.path, 0)
 
     def _overlay(self, site: Site) -> int | None:
-        def reference(path: str) -> str:  # a path itself may hold the option string's separators
-            return f"/proc/self/fd/{site.locate(path)}"
-
         try:
-            os.makedirs(work := f"{self.store}/work", 0o700, exist_ok=True)
-            # Without `volatile`, each unmount would sync the whole disk. It leaves this marker behind.
-            with contextlib.suppress(FileNotFoundError):
-                os.unlink(f"{work}/work/incompat/volatile/dirty")
-                os.rmdir(f"{work}/work/incompat/volatile")
-            lower = [self._whiteouts(), self.path] if self.omit else [self.path]
-            layers = {"lowerdir": ":".join(map(reference, lower)), "upperdir": reference(f"{self.store}/upper")}
-            return kernel.create("overlay", **layers, workdir=reference(work), userxattr=None, volatile=None)
+            return _overlay(site, [self._whiteouts(), self.path] if self.omit else [self.path], self.store)
         except OSError as error:  # the host's copy is then out of sight, which is safe
             site.notes.append(f"the cache {self.path} starts empty: cannot mount an overlay: {error.strerror}")
             return None
@@ -258,8 +279,21 @@ class Pin(NamedTuple):
             site.mount(site.blank(pinned), pinned, RDONLY)
 
 
-Step = Root | Temp | Screen | Bind | Mask | Text | Cache | Pin
+Step = Root | TempSpace | Temp | Stage | Screen | Bind | Mask | Text | Cache | Pin
 STEPS: dict[str, type[Step]] = {step.__name__: step for step in Step.__args__}
+
+
+def _overlay(site: Site, lower: list[str], store: str) -> int:
+    def reference(path: str) -> str:  # a path itself may hold the option string's separators
+        return f"/proc/self/fd/{site.locate(path)}"
+
+    os.makedirs(work := f"{store}/work", 0o700, exist_ok=True)
+    # Without `volatile`, each unmount would sync the whole disk. It leaves this marker behind.
+    with contextlib.suppress(FileNotFoundError):
+        os.unlink(f"{work}/work/incompat/volatile/dirty")
+        os.rmdir(f"{work}/work/incompat/volatile")
+    layers = {"lowerdir": ":".join(map(reference, lower)), "upperdir": reference(f"{store}/upper")}
+    return kernel.create("overlay", **layers, workdir=reference(work), userxattr=None, volatile=None)
 
 
 def _populate(folder: int, points: Points) -> None:

@@ -3,14 +3,30 @@
 import hashlib
 import os
 import socket
+import stat
 from dataclasses import dataclass, field
 
-from sandboxd.backends.bubblewrap.mounts import Bind, Cache, Mask, Pin, Points, Root, Screen, Step, Temp, Text
+from sandboxd.backends.bubblewrap.mounts import (
+    Bind,
+    Cache,
+    Mask,
+    Pin,
+    Points,
+    Root,
+    Screen,
+    Stage,
+    Step,
+    Temp,
+    TempSpace,
+    Text,
+)
+from sandboxd.policy import globs
 from sandboxd.policy.disk import ancestors, child, parent, within
 from sandboxd.policy.protect import Protection, exposed
 from sandboxd.policy.resolve import Resolved
 from sandboxd.policy.rules import Access
 
+MAX_COPY_BYTES = 1 << 20
 MAX_SCREENED_NAMES = 2000  # each is a mount; a fuller folder keeps its place, and its hidden names are masked
 
 _Point = tuple[str, str, object]
@@ -28,21 +44,37 @@ class _Surface:
     omit: list[str] = field(default_factory=list)
 
 
+@dataclass
+class Stores:
+    """Folders in the daemon's state for a sandbox's private layers."""
+
+    caches: str
+    stages: dict[str, str] = field(default_factory=dict)
+    """By the folder that is staged."""
+    copied: bool = False
+
+
 class Plan:
-    def __init__(self, resolved: Resolved, protection: Protection, store: str) -> None:
-        """`store` is the folder for the private layers of caches."""
-        self._resolved, self._rules, self._disk, self._store = resolved, protection.rules, protection.disk, store
-        self._surfaces = {"/": _Surface("/", self._rules.decide("/").access)}
+    def __init__(self, resolved: Resolved, protection: Protection, stores: Stores) -> None:
+        self._resolved, self._rules, self._disk, self._stores = resolved, protection.rules, protection.disk, stores
+        self._surfaces = {"/": _Surface("/", Access.READ if resolved.confined else Access.WRITE)}
         self._masks: set[str] = set()
         screened = self._screened()
         wanted = {child(folder, name): Access.READ for folder, names in screened.items() for name in names}
+        if self._rules.decide("/").access is Access.HIDE:  # the root itself stays, with each name in it covered
+            wanted |= {child("/", name): Access.HIDE for name in self._disk.entries("/")}
+        wanted |= {root: self._rules.decide(root).access for root in stores.stages}
         wanted |= dict.fromkeys(screened, Access.READ) | {rule.path: rule.access for rule in self._rules}
         shown = [path for path, access in wanted.items() if access is not Access.HIDE and self._rules.at(path)]
         self._above_grants = {folder for path in shown for folder in ancestors(path)}
+        # An empty folder, unlike a mask, lets programs look for their optional files in /var and /opt.
+        self._above_grants |= {path for path in wanted if parent(path) == "/" and not self._rules.at(path)}
         for path in sorted(wanted.keys() - {"/"}, key=lambda path: path.split("/")):
             self._add(path, wanted[path], path in screened)
         links = {node for name in protection.names for node in exposed(name, self._rules, self._disk)}
-        self._texts = {path: text for path, text in _name_files(resolved).items() if self._shows_file(path)}
+        self._texts = {
+            path: text for path, text in (_name_files(resolved) | self._copies()).items() if self._shows_file(path)
+        }
         mounted = self._surfaces.keys() | self._masks | self._texts.keys()
         movable = links | {folder for path in mounted | links for folder in ancestors(path)}
         self._pins = sorted(
@@ -59,16 +91,19 @@ class Plan:
             # Root owns /proc's files and needs no capability to change them.
             own = ("/dev/pts",) if os.geteuid() == 0 else ("/dev/pts", "/proc")
             steps.append(Root(confined, own if confined else ()))
-            temp = [surface for surface in self._surfaces.values() if surface.access is Access.TEMP]
             limits = self._resolved.limits
             # Files in a tmpfs count as memory, and no kill frees them.
             size = limits.tmp or (limits.memory and limits.memory // 2)
-            steps += [Temp(tuple((s.path, _points(s)) for s in temp), size)] if temp else []
+            steps += [TempSpace(size)] if confined else []
+            for number, (root, store) in enumerate(self._stores.stages.items()):
+                steps.append(Stage(f"stage-{number}", None if self._stores.copied else root, store))
         for path in sorted((self._surfaces.keys() | self._masks) - {"/"}, key=lambda path: path.split("/")):
             if path in self._masks:
                 steps.append(Mask(path))
             elif (surface := self._surfaces[path]).access is not Access.TEMP:
                 steps.append(self._step(surface, previous._surfaces.get(path) if previous else None))
+            elif not previous:
+                steps.append(Temp(path, _points(surface)))
         return steps + [Text(*text) for text in self._texts.items()] + [Pin(path) for path in self._pins]
 
     def writable(self) -> list[str]:
@@ -90,9 +125,11 @@ class Plan:
         if surface.access is Access.CACHE:
             # A run without one of these grants could remove its mount point from the layer, so it has another layer.
             grants = [r.path for r in self._resolved.rules if within(r.path, path) and r.access is not Access.HIDE]
-            store = child(self._store, hashlib.sha256(os.fsencode("\0".join(grants))).hexdigest()[:16])
+            store = child(self._stores.caches, hashlib.sha256(os.fsencode("\0".join(grants))).hexdigest()[:16])
             return Cache(path, store, self._disk.kind(path) == "folder", tuple(surface.omit))
-        return Bind(path, surface.access is Access.WRITE)
+        roots = enumerate(self._stores.stages)
+        staged = [f"stage-{number}{path.removeprefix(root)}" for number, root in roots if within(path, root)]
+        return Bind(path, surface.access is Access.WRITE, *staged[:1])
 
     def _screened(self) -> dict[str, list[str]]:
         """Home, and its folders that hold a hidden name or lack a cache, each with its names.
@@ -119,6 +156,16 @@ class Plan:
                     screened[folder] = names
         return screened
 
+    def _copies(self) -> dict[str, str]:
+        copies = {}
+        for path in (
+            path for text in self._resolved.policy.builtin.copied for path in globs.expand(self._disk, "/", text)
+        ):
+            found = self._disk.lstat(real := self._disk.real(path))
+            if found and found.st_uid != os.geteuid() and self._shows_file(real) and found.st_mode & stat.S_IROTH:
+                copies[path] = os.fsdecode(self._disk.read(path, MAX_COPY_BYTES))
+        return copies
+
     def _shows_file(self, path: str) -> bool:
         return self._disk.kind(path) in ("file", "link") and self._rules.decide(path).access is not Access.HIDE
 
@@ -129,6 +176,7 @@ class Plan:
         outer, kind = self._outer(path), self._disk.kind(path)
         ours = outer.points is not None
         if access is Access.TEMP:
+            self._point(outer, path, ("folder", "", access))
             self._surfaces[path] = _Surface(path, access, {})
         elif screened and outer.access is Access.HIDE:
             self._point(outer, path, ("folder", "", None))
@@ -147,7 +195,7 @@ class Plan:
                 self._surfaces[path] = _Surface(path, access)
         elif kind == "link":
             self._point(outer, path, ("link", self._disk.target(path), None))
-        elif (found := self._disk.lstat(path)) and (ours or outer.access is not access):
+        elif (found := self._disk.lstat(path)) and (ours or outer.access is not access or path in self._stores.stages):
             self._point(outer, path, ("folder" if kind == "folder" else "file", "", (found.st_dev, found.st_ino)))
             self._surfaces[path] = _Surface(path, access)
 

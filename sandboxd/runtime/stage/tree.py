@@ -1,0 +1,123 @@
+"""A folder's content, reached without following any symlink, since commands may be changing it meanwhile."""
+
+import contextlib
+import errno
+import os
+import stat
+from collections.abc import Iterator
+from typing import BinaryIO, NamedTuple
+
+MAX_DEPTH = 200  # of folders; deeper than any real project
+_FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
+_ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP)
+
+
+class Entry(NamedTuple):
+    """A file or a symlink, as git sees it."""
+
+    mode: int
+    data: bytes
+
+    @property
+    def git_mode(self) -> int:
+        return stat.S_IFLNK if stat.S_ISLNK(self.mode) else 0o100755 if self.mode & stat.S_IXUSR else 0o100644
+
+
+def join(folder: str, name: str) -> str:
+    return f"{folder}/{name}" if folder else name
+
+
+def is_tracked_kind(found: os.stat_result | None) -> bool:
+    return bool(found and (stat.S_ISREG(found.st_mode) or stat.S_ISLNK(found.st_mode)))
+
+
+def is_folder(found: os.stat_result | None) -> bool:
+    return bool(found and stat.S_ISDIR(found.st_mode))
+
+
+class Tree:
+    """Paths are relative, and the top is the empty one."""
+
+    def __init__(self, top: str) -> None:
+        self.top = top
+
+    @contextlib.contextmanager
+    def folder(self, path: str, create: bool = False) -> Iterator[int]:
+        names = path.split("/") if path else []
+        if len(names) > MAX_DEPTH or {"", ".", ".."} & set(names):
+            raise OSError(errno.EINVAL, f"it is no plain path, or is more than {MAX_DEPTH} folders deep", path)
+        fd = os.open(self.top, _FOLDER)
+        try:
+            for name in names:
+                if create:
+                    with contextlib.suppress(FileExistsError):
+                        os.mkdir(name, dir_fd=fd)
+                inner = os.open(name, _FOLDER, dir_fd=fd)
+                os.close(fd)
+                fd = inner
+            yield fd
+        except OSError as error:
+            if isinstance(error.filename, str):  # a bare name, from a call with dir_fd
+                error.filename = os.path.join(self.top, path, "" if error.filename in names else error.filename)
+            raise
+        finally:
+            os.close(fd)
+
+    def lstat(self, path: str) -> os.stat_result | None:
+        folder, _, name = path.rpartition("/")
+        with _if_present(), self.folder(folder) as fd:
+            return os.lstat(name, dir_fd=fd)
+        return None
+
+    def entries(self, path: str) -> dict[str, os.stat_result]:
+        """Nothing, if it is no folder."""
+        found = {}
+        with _if_present(), self.folder(path) as fd:
+            for name in os.listdir(fd):
+                with _if_present():
+                    found[name] = os.lstat(name, dir_fd=fd)
+        return found
+
+    def attribute(self, path: str, key: str) -> bytes | None:
+        folder, _, name = path.rpartition("/")
+        with contextlib.suppress(OSError), self.folder(folder) as fd:
+            return os.getxattr(f"/proc/self/fd/{fd}/{name}", key, follow_symlinks=False)
+        return None
+
+    def read(self, path: str, limit: int) -> Entry | None:
+        """None for anything but a file or a symlink."""
+        folder, _, name = path.rpartition("/")
+        with _if_present(), self.folder(folder) as fd:
+            found = os.lstat(name, dir_fd=fd)
+            if stat.S_ISLNK(found.st_mode):
+                return Entry(found.st_mode, os.fsencode(os.readlink(name, dir_fd=fd)))
+            if stat.S_ISREG(found.st_mode):
+                with open_regular(name, fd) as file:
+                    if (found := os.fstat(file.fileno())).st_size > limit:
+                        raise OSError(errno.EFBIG, f"it is larger than {limit >> 20} MiB", name)
+                    return Entry(found.st_mode, file.read(found.st_size))
+        return None
+
+
+def open_regular(name: str, folder: int) -> BinaryIO:
+    """Refuses what only root's capabilities could read: no command could, so no patch or copy may show it."""
+    file = os.fdopen(os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY, dir_fd=folder), "rb")
+    found = os.fstat(file.fileno())
+    if not stat.S_ISREG(found.st_mode) or not is_readable(found):
+        file.close()
+        raise OSError(errno.EACCES, os.strerror(errno.EACCES), name)
+    return file
+
+
+def is_readable(found: os.stat_result) -> bool:
+    in_group = found.st_gid == os.getegid() or found.st_gid in os.getgroups()
+    return found.st_uid == os.geteuid() or bool(found.st_mode & (stat.S_IRGRP if in_group else stat.S_IROTH))
+
+
+@contextlib.contextmanager
+def _if_present() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in _ABSENT:
+            raise
