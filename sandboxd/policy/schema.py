@@ -41,7 +41,7 @@ def _text(value: str) -> str:
 
 def _variable(name: str) -> str:
     if "=" in name:
-        raise ValueError(f"{name!r} is not a variable's name")
+        raise ValueError(f"{name.partition('=')[0] + '=...'!r} is not a variable's name")
     return _text(name)
 
 

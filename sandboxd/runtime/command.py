@@ -79,6 +79,8 @@ class Execution:
 
     async def type(self, keys: bytes) -> None:
         await self._begun.wait()
+        self._sandbox.obey_ceilings()
+        self._sandbox.raise_if_closed()
         self._sandbox.trail.typing(self._number, len(keys))
         await self.streams.type(keys)
 

@@ -10,6 +10,8 @@ from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator
 
 from sandboxd.backends.channel import ChannelClosedError, Reply
 from sandboxd.policy.disk import within
+from sandboxd.policy.verdicts import Action
+from sandboxd.runtime import denials
 from sandboxd.runtime.sandbox import Sandbox
 from sandboxd_client import Denial, SandboxLostError
 
@@ -26,6 +28,14 @@ class QuarantinedError(PermissionError):
 
 def absolute(sandbox: Sandbox, path: bytes) -> bytes:
     return os.path.join(os.fsencode(sandbox.resolved.places.start), path) if path else b""
+
+
+def denial_of(sandbox: Sandbox, error: OSError, action: Action, path: bytes) -> Denial | None:
+    """Reports a file operation's error as a denial, if the policy caused it."""
+    if isinstance(error, QuarantinedError):
+        return error.denial
+    denial = denials.of_file_error(error, action, os.fsdecode(absolute(sandbox, path)), sandbox.protection)
+    return denial and sandbox.report(denial)
 
 
 @contextlib.asynccontextmanager

@@ -6,11 +6,13 @@ import os
 import secrets
 import time
 from collections.abc import AsyncIterator, Callable, Iterator
+from contextvars import ContextVar
 from dataclasses import replace
 from typing import Any, BinaryIO
 
 import grpc
 
+from sandboxd.policy.verdicts import Action
 from sandboxd.runtime import doctor, files, staging
 from sandboxd.runtime.command import Execution
 from sandboxd.runtime.output import STDERR, STDOUT
@@ -29,6 +31,9 @@ from sandboxd_client._version import VERSION
 
 STRANGER_SECONDS = 1.0  # between two records of a failed login, or anyone could fill the disk
 CANCEL_NEWS_SECONDS = 0.005  # for a cancel to follow the end of input that it caused
+
+_named_sandbox: ContextVar[str | None] = ContextVar("sandbox", default=None)
+"""The sandbox that the current call names, for the record of its refusal."""
 
 
 class Service:
@@ -59,6 +64,7 @@ class Service:
 
     @reports_errors
     async def Run(self, request: pb.RunRequest, _: Context) -> pb.RunResponse:
+        _named_sandbox.set(request.sandbox_id[:64] or None)
         command = wire.command(request.command)
         sandbox = await self._target(request)
         execution = Execution(sandbox, command)
@@ -128,8 +134,8 @@ class Service:
     @reports_errors
     async def ReadFile(self, request: pb.ReadFileRequest, context: Context) -> None:
         wire.text(request.path, "the path")
-        with _file_errors():
-            async with contextlib.aclosing(files.read(self._find(request.sandbox_id), request.path)) as chunks:
+        with _file_errors(sandbox := self._find(request.sandbox_id), "read", request.path):
+            async with contextlib.aclosing(files.read(sandbox, request.path)) as chunks:
                 async for data in chunks:
                     await context.write(pb.ReadFileResponse(data=data))
 
@@ -140,8 +146,8 @@ class Service:
         chunks = _chunks(first.data, context, "data")
         try:
             wire.text(first.path, "the path")
-            with _file_errors():
-                await files.write(self._find(first.sandbox_id), first.path, chunks)
+            with _file_errors(sandbox := self._find(first.sandbox_id), "write", first.path):
+                await files.write(sandbox, first.path, chunks)
         except (SandboxdError, FileError):
             async for _ in chunks:  # or grpc.aio's client would report its failed write in place of our error
                 pass
@@ -212,12 +218,12 @@ class Service:
     def identify(self, context: Context) -> str | None:
         return self._gate.identify(context) if self._gate else None
 
-    def on_refusal(self, call: str, request: object, error: SandboxdError) -> None:
+    def on_refusal(self, call: str, error: SandboxdError) -> None:
         if isinstance(error, AuthenticationError):
             if time.monotonic() - self._last_stranger < STRANGER_SECONDS:
                 return
             self._last_stranger = time.monotonic()
-        facts = {"sandbox": getattr(request, "sandbox_id", "")[:64] or None, "caller": caller.get(None), "call": call}
+        facts = {"sandbox": _named_sandbox.get(), "caller": caller.get(None), "call": call}
         self._runtime.shared.audit.note("refused", **facts, reason=error.reason, message=str(error)[:4096])
 
     def _require_local(self, action: str) -> None:
@@ -228,6 +234,7 @@ class Service:
         return [sandbox for sandbox in self._runtime.sandboxes if caller.get() in (None, sandbox.owner)]
 
     def _find(self, sandbox_id: str, to_close: bool = False) -> Sandbox:
+        _named_sandbox.set(sandbox_id[:64])
         return self._runtime.find(sandbox_id, caller.get(), to_close)
 
     async def _create(self, spec: pb.SandboxSpec) -> Sandbox:
@@ -275,8 +282,9 @@ async def _input(first: bytes, context: Context, execution: Execution) -> AsyncI
 
 
 @contextlib.contextmanager
-def _file_errors() -> Iterator[None]:
+def _file_errors(sandbox: Sandbox, action: Action, path: bytes) -> Iterator[None]:
     try:
         yield
     except OSError as error:
+        files.denial_of(sandbox, error, action, path)
         raise FileError(error) from None

@@ -27,7 +27,7 @@ caller: ContextVar[str | None] = ContextVar("caller")
 class _Audited(Protocol):
     def identify(self, context: Context) -> str | None: ...
 
-    def on_refusal(self, call: str, request: object, error: SandboxdError) -> None: ...
+    def on_refusal(self, call: str, error: SandboxdError) -> None: ...
 
 
 _Service = TypeVar("_Service", bound=_Audited)
@@ -53,7 +53,7 @@ def reports_errors(
             caller.set(service.identify(context))
             return await handler(service, request, context)
         except SandboxdError as error:
-            service.on_refusal(handler.__name__, request, error)
+            service.on_refusal(handler.__name__, error)
             await _abort(context, error.code, error.reason, str(error))
         except FileError as error:
             await _abort(context, "FAILED_PRECONDITION", FILE_ERROR, str(error), errno=error.errno)

@@ -5,7 +5,7 @@ import itertools
 import os
 import re
 
-from sandboxd.runtime import denials, files
+from sandboxd.runtime import files
 from sandboxd.runtime.sandbox import Sandbox
 from sandboxd.tools.scratch import Scratch
 from sandboxd_client import Denial, ToolResult
@@ -33,11 +33,9 @@ class ToolError(Exception):
 
 
 def file_error(sandbox: Sandbox, error: OSError, verb: str, path: str, hint: str = "") -> ToolError:
+    denial = files.denial_of(sandbox, error, "write" if verb in ("write", "edit") else "read", os.fsencode(path))
     if isinstance(error, files.QuarantinedError):
-        return ToolError(f"Cannot {verb} {path}.", error.denial)
-    name = os.fsdecode(files.absolute(sandbox, os.fsencode(path)))
-    denial = denials.of_file_error(error, "write" if verb in ("write", "edit") else "read", name, sandbox.protection)
-    denial = denial and sandbox.report(denial)
+        return ToolError(f"Cannot {verb} {path}.", denial)
     return ToolError(f"Cannot {verb} {path}: {error.strerror}.{'' if denial or not hint else ' ' + hint}", denial)
 
 
