@@ -24,8 +24,8 @@ async def glob(sandbox: Sandbox, overflow: Overflow, call: inputs.Glob) -> ToolR
     folder, pattern = _rooted(sandbox, call.path, call.pattern)
     if not await _is_folder(sandbox, folder):
         raise ToolError(f"{folder} is a file. Give a folder as `path`.")
-    matching = await _listing(sandbox, folder, _option(pattern))
-    names = sorted(matching & await _not_ignored(sandbox, folder, pattern)) if matching else []
+    matching = await _listing(sandbox, folder, *([_option(pattern)] if pattern else []))
+    names = sorted(matching & await _not_ignored(sandbox, folder, pattern) if matching and pattern else matching)
     text = await overflow.fit(b"\n".join(_shown(folder, name) for name in names))
     return ToolResult(text or f"No files match. For all that a folder holds, use FOLDER/**. {_IGNORED}")
 
@@ -53,12 +53,15 @@ async def grep(sandbox: Sandbox, overflow: Overflow, call: inputs.Grep) -> ToolR
 
 
 def _rooted(sandbox: Sandbox, folder: str, pattern: str) -> tuple[str, str]:
-    """ripgrep's globs cannot leave its folder, so a pattern that does so moves the folder."""
+    """ripgrep's globs cannot leave its folder, so a pattern that does so moves the folder.
+
+    A pattern for every file becomes none, since it would also take ripgrep through each ignored folder.
+    """
     pattern = sandbox.resolved.places.home + pattern[1:] if pattern.startswith("~/") else pattern
     pattern += "**" if pattern.endswith("/") else ""
     if outside := re.match(r"(/|(\./)?(\.\./)+)([^*?\[{/]*/)*", pattern):
-        return os.path.join(folder, outside[0]), "/" + pattern[outside.end() :]
-    return folder, pattern
+        folder, pattern = os.path.join(folder, outside[0]), "/" + pattern[outside.end() :]
+    return folder, "" if re.fullmatch(r"\*|(\.?/)?\*\*(/\*)?", pattern) else pattern
 
 
 def _option(pattern: str) -> str:

@@ -61,6 +61,12 @@ def test_many_matches_are_cut_and_saved(ok, scene):
     assert text.startswith("many:1:") and text.endswith("many:10000:straw") and "All of it is in /tmp/" in text
 
 
+def test_a_glob_for_every_file_does_not_search_ignored_folders(ok, scene):
+    write(scene.ws / "out/bundle", f"straw{'.' * 400}\n" * 50_000)  # more than a search may find
+    write(scene.ws / "src/small", "straw\n")
+    assert ok("grep", pattern="straw", glob="**/*") == "src/small:1:straw"
+
+
 def test_a_missing_ripgrep_is_named(scene):
     result = scene.sandbox(policy={"env": {"set": {"PATH": "/nowhere"}}}).call("grep", {"pattern": "x"})
     assert result.is_error and "ripgrep (rg) is not installed" in result.text
