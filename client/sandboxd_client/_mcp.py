@@ -18,8 +18,8 @@ from sandboxd_client._version import VERSION
 from sandboxd_client._wire import SandboxOptions
 
 _AFRESH = (
-    "The next call opens a new sandbox with the same policy. The workspace is as it was, but the shell's folder, "
-    "variables and functions, background jobs and the private /tmp are gone."
+    "The next call opens a new sandbox with the same policy. The shell's folder, variables and functions, "
+    "background jobs, the private /tmp and any staged changes are gone."
 )
 
 
