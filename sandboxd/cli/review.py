@@ -62,6 +62,18 @@ def _add_policy(group: Any) -> None:
     )
     _add_setting(report)
 
+    check = _command(group, "policy.check.check", "check", "find errors and risks", "text", "json", "sarif")
+    check.add_argument("policies", metavar="POLICY", nargs="+", help=_POLICY)
+    check.add_argument("--as-ceiling", action="store_true", help="the files are ceilings, as one with workspaces is")
+    _add_setting(check)
+
+    text = "print another sandbox's settings as a policy; exits 1 if a restriction is lost"
+    peer = _command(group, "policy.importing.import_policy", "import", text, "toml", "json")
+    peer.add_argument("peer", choices=("codex", "srt", "claude"), type=str.lower)
+    peer.add_argument("file", metavar="FILE", help="config.toml, .srt-settings.json or settings.json")
+    peer.add_argument("--workspace", metavar="DIR", help="by default, the nearest folder that holds .git")
+    peer.set_defaults(ceiling=[])
+
 
 def _add_audit(group: Any) -> None:
     show = _command(group, "audit.show", "show", "print records, one on each line", "text", "json")

@@ -7,7 +7,7 @@ from sandboxd.policy import load
 from sandboxd.policy.ceiling import load_ceiling, resolve_under
 from sandboxd.policy.disk import Disk, within
 from sandboxd.policy.protect import Protection, protect
-from sandboxd.policy.resolve import Caller, Host, Resolved
+from sandboxd.policy.resolve import Caller, Host, Resolved, resolve
 from sandboxd.runtime import installation
 from sandboxd_client import InvalidRequestError, _wire
 from sandboxd_client._locations import Locations
@@ -21,12 +21,17 @@ def layer(name: str) -> load.Layer:
     return load.mode_layer(message.mode) if message.mode else load.file_layer(os.fsdecode(message.file))
 
 
-def resolved(name: str, arguments: argparse.Namespace, must_exist: bool = False) -> tuple[Resolved, Protection]:
+def resolved(
+    name: str, arguments: argparse.Namespace, must_exist: bool = False, is_ceiling: bool = False
+) -> tuple[Resolved, Protection]:
     """For --workspace, or else the current folder, and under each --ceiling.
 
     A review often runs on another machine than the policy's, so the paths and sockets that it names may be missing.
     """
-    ceilings = [load_ceiling(os.path.abspath(path)) for path in arguments.ceiling]
+    ceilings = [
+        load_ceiling(os.path.abspath(path))
+        for path in ([os.path.expanduser(name)] if is_ceiling else arguments.ceiling)
+    ]
     host = installation.host((Locations.from_environment().state,))
     workspace = arguments.workspace and os.path.join(os.getcwd(), arguments.workspace)
     if workspace and not os.path.isdir(workspace):
@@ -34,7 +39,10 @@ def resolved(name: str, arguments: argparse.Namespace, must_exist: bool = False)
     if not workspace and not must_exist:
         workspace = _stand_in(ceilings, host)
     caller = Caller(workspace, None if workspace else os.getcwd(), dict(os.environ))
-    found = resolve_under(ceilings, [layer(name)], caller, host, Disk(), must_exist)
+    if is_ceiling:
+        found = resolve(ceilings[0], caller, host, Disk(), must_exist)
+    else:
+        found = resolve_under(ceilings, [layer(name)], caller, host, Disk(), must_exist)
     return found, protect(found, Disk())
 
 

@@ -1,0 +1,30 @@
+"""`sandboxd policy import`."""
+
+import argparse
+import json
+import os
+import sys
+
+from sandboxd.cli import messages
+from sandboxd.cli.policy import subject
+from sandboxd.policy.importers import claude, codex, srt
+from sandboxd.policy.importers.draft import Draft
+
+_PEERS = {"codex": codex, "srt": srt, "claude": claude}
+
+
+def import_policy(arguments: argparse.Namespace) -> int:
+    peer, path = _PEERS[arguments.peer], os.path.abspath(arguments.file)
+    draft = Draft(subject.resolved("workspace-write", arguments)[0].places)
+    peer.translate(path, draft)
+    text = draft.toml(path, f"Imported from {peer.NAME}")
+    notes = sorted(dict.fromkeys(draft.notes), key=lambda note: note.restriction)
+    if arguments.format == "json":
+        print(json.dumps({"policy": text, "notes": [note._asdict() for note in notes]}))
+    else:
+        sys.stdout.buffer.write(text.encode())  # a policy is UTF-8 in any locale
+        sys.stdout.flush()
+    for note in notes:
+        entry = "" if note.entry is None else f" {note.entry!r:.200}"
+        messages.say(f"{'RESTRICTION LOST' if note.restriction else 'note'}: {note.setting}{entry}: {note.reason}")
+    return int(any(note.restriction for note in notes))

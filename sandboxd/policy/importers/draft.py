@@ -1,0 +1,114 @@
+"""Collects what a peer's settings say, and writes it as a policy."""
+
+import re
+import tomllib
+from fnmatch import fnmatchcase
+from typing import Any
+
+import tomli_w
+
+from sandboxd.policy import environment, hosts, load, schema
+from sandboxd.policy.entries import Places
+from sandboxd.policy.hosts import Pattern
+from sandboxd.policy.importers.notes import Notes
+from sandboxd.policy.importers.paths import Paths
+from sandboxd.policy.network import network_rules
+from sandboxd_client._errors import PolicyError
+
+_LOOPBACK = [Pattern.parse(text) for text in ("localhost", "127.0.0.1", "::1")]
+
+
+class Draft:
+    def __init__(self, places: Places) -> None:
+        self.notes = Notes()
+        self.paths = Paths(places, self.notes)
+        self.full_access = self.open_network = self.git_read_only = False
+        self.variables: dict[str, str] = {}
+        self._allow: dict[Pattern, str] = {}
+        self._deny: dict[Pattern, str] = {}
+        self._sockets: list[str] = []
+
+    def allow_host(self, setting: str, text: str) -> None:
+        try:
+            if "/" in text:  # a range would match nothing in the source
+                raise ValueError("it is no host name or address")
+            self._allow[Pattern.parse(text)] = setting
+        except ValueError as error:
+            self.notes.narrower(setting, text, str(error))
+
+    def deny_host(self, setting: str, text: str) -> None:
+        try:
+            self._deny[Pattern.parse(text)] = setting
+        except ValueError as error:
+            self.notes.lost(setting, text, str(error))
+
+    def allow_socket(self, setting: str, text: str) -> None:
+        if not re.fullmatch("(/|~/)[^\0\ud800-\udfff*?]{1,4000}", text) or self.paths.exists(text) == "folder":
+            self.notes.narrower(setting, text, "name each socket by its absolute path")
+        elif text not in self._sockets:
+            self._sockets.append(text)
+
+    def passed_names(self) -> list[str]:
+        """The names, and the globs of the form PREFIX*, that the mode passes. No policy can take one back."""
+        policy = load.load([], "full-access" if self.full_access else load.DEFAULT_MODE)
+        names = [name for _, name in policy.all(lambda content: content.env.pass_)]
+        names += policy.builtin.proxy_names if self.open_network else []
+        return [name for name in names if name not in self.variables]
+
+    def drop_variables(self, setting: str, glob: str) -> None:
+        """`glob` has * and ?, in any letter case."""
+        pattern, secret = glob.upper().replace("[", "[[]"), environment.looks_secret(load.load([]), glob)
+        starts = [pattern[:end] for end in range(min(len(pattern), 256) + 1)]
+
+        def overlaps(name: str) -> bool:
+            if not name.endswith("*"):
+                return fnmatchcase(name.upper(), pattern)
+            return not secret and any(fnmatchcase(name[:-1].upper(), start) for start in starts)
+
+        if passed := sorted(filter(overlaps, self.passed_names()), key=environment.is_glob):
+            self.notes.lost(setting, glob, f"the mode passes {passed[0]}, and no policy can take that back")
+
+    def toml(self, file: str, description: str) -> str:
+        mode, filesystem = ("full-access", {}) if self.full_access else self.paths.table()
+        tables = {
+            "filesystem": filesystem | ({"git": "read-only"} if self.git_read_only else {}),
+            "network": self._network(),
+            "env": {"set": self.variables} if self.variables else {},
+        }
+        data = {"version": 1, "description": description, "mode": mode}
+        text = _escaped(tomli_w.dumps(data | {name: table for name, table in tables.items() if table}))
+        try:
+            if len(text.encode()) > load.MAX_FILE_BYTES:
+                raise PolicyError(f"the policy would be larger than {load.MAX_FILE_BYTES:,} bytes")
+            network_rules(load.load([load.Layer("the result", schema.validate(tomllib.loads(text), "the result"))]))
+        except PolicyError as error:
+            raise PolicyError(f"cannot import {file}: {error}") from None
+        return text
+
+    def _network(self) -> dict[str, Any]:
+        table: dict[str, Any] = {"allow": [], "deny": [], "host_ports": [], "unix_sockets": self._sockets}
+        for pattern, setting in self._allow.items():
+            local = any(other.includes(pattern) for other in _LOOPBACK)
+            # The peers' * stands for addresses too, and one port here is open under every name of the loopback.
+            rivals = _LOOPBACK if local else [] if isinstance(pattern.hosts, str) else [pattern]
+            denials = [other for other in self._deny if other.port in (None, *pattern.allowed_ports)]
+            if any(other.hosts == "*" or (local and other.includes(rival)) for other in denials for rival in rivals):
+                self.notes.narrower(setting, str(pattern), "a denied host overrides it")
+            elif local and not pattern.port:
+                self.notes.narrower(setting, str(pattern), "name the host's ports in network.host_ports")
+            elif local:
+                table["host_ports"] = sorted({*table["host_ports"], pattern.port})
+            else:
+                table["allow"].append(str(pattern))
+        for setting in dict.fromkeys(setting for pattern, setting in self._allow.items() if not pattern.port):
+            ports = " and ".join(map(str, hosts.WEB_PORTS))
+            self.notes.narrower(setting, None, f"a host with no port gets only {ports}, at public addresses")
+        table["deny"] = list(map(str, self._deny))
+        mode = "open" if self.open_network else "allowlist" if table["allow"] else "none"
+        is_default = mode == ("open" if self.full_access else "none")
+        return ({} if is_default else {"mode": mode}) | {key: value for key, value in table.items() if value}
+
+
+def _escaped(toml: str) -> str:
+    """TOML lets a string hold some characters that drive a terminal or reorder a line. They can only be in strings."""
+    return "".join(c if c.isprintable() or c == "\n" else f"\\U{ord(c):08X}" for c in toml)
