@@ -3,4 +3,4 @@
   description: Fails on an invalid sandboxd policy, and on medium and high findings.
   entry: sandboxd policy check
   language: python
-  files: (^|/)(\.?sandboxd/.*|\.?sandboxd|[^/]*\.sandboxd)\.toml$
+  files: (^|/)(\.?sandboxd/.*|([^/]*\.)?sandboxd?)\.toml$

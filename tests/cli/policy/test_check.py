@@ -216,7 +216,7 @@ def test_sarif_is_valid_and_points_at_lines(reviewer):
 
 def test_the_pre_commit_hook_picks_policies_and_fails_on_a_risk(reviewer):
     hook = dict(re.findall(r"(\w+): (.*)", (CHECKOUT / ".pre-commit-hooks.yaml").read_text()))
-    names = ["sandboxd.toml", ".sandboxd/ci.toml", "ops/team.sandboxd.toml", "pyproject.toml"]
+    names = ["sandbox.toml", ".sandboxd/ci.toml", "ops/team.sandboxd.toml", "pyproject.toml"]
     picked = [reviewer.file('network.allow = ["*"]', name) for name in names if re.search(hook["files"], name)]
 
     done = subprocess.run([SANDBOXD, *shlex.split(hook["entry"])[1:], *picked], capture_output=True, text=True)

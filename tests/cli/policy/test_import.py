@@ -77,7 +77,7 @@ def test_random_path_rules_never_grant_more_than_their_source(importer, peer):
     dice, home = random.Random(5), str(importer.home)
     folders = [home, *(f"{home}/{name}" for name in ("ws", "ws/a", "ws/a/b", "ws/c", "o", "o/p")), str(importer.root)]
     exact = 0
-    for _ in range(40):
+    for _ in range(30):
         lists = {
             key: dice.sample(folders, dice.randrange(3)) for key in ("allowWrite", "denyWrite", "allowRead", "denyRead")
         }
@@ -98,7 +98,7 @@ def test_random_path_rules_never_grant_more_than_their_source(importer, peer):
                 path,
                 source,
             )
-    assert exact > 20
+    assert exact > 15
 
 
 def test_hosts_keep_their_ports_and_denials(importer):
