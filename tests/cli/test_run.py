@@ -143,7 +143,7 @@ def test_a_glob_hides_files_under_a_folder_with_brackets_in_its_name(scene):
         (["--cwd", ""], "empty"),
         (["--mode", ""], "read-only"),
         (["--timeout", "soon"], "--timeout"),
-        (["--stage"], "stage"),
+        (["--save-patch", "gone/a.patch"], "gone/a.patch"),
         (["--wirte", "a"], "--wirte"),
         (None, "empty command"),
     ],

@@ -95,18 +95,20 @@ def test_a_missing_file_in_extends_is_named(desk):
 @pytest.mark.parametrize(
     ("text", "named"),
     [
-        ('mode = "untrusted"', "untrusted"),
-        ("stage = true", "stage"),
-        ('stage = "copy"', "stage"),
         ('backend = "docker"', "docker"),
         ('backend = "seatbelt"', "seatbelt"),
         ('image = "debian"', "image"),
-        ('workspaces = ["/srv"]', "workspaces"),
     ],
 )
 def test_a_setting_that_cannot_be_enforced_is_refused_even_in_an_extended_file(desk, text, named):
     desk.file("base.toml", text)
     with pytest.raises(PolicyError, match=rf"base\.toml: .*does not support .*{named}"):
+        load([desk.file("top.toml", 'extends = ["base.toml"]')])
+
+
+def test_only_a_ceiling_may_list_workspaces(desk):
+    desk.file("base.toml", 'workspaces = ["/srv"]')
+    with pytest.raises(PolicyError, match=r"base\.toml: only a ceiling may have workspaces"):
         load([desk.file("top.toml", 'extends = ["base.toml"]')])
 
 
