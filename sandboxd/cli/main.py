@@ -69,6 +69,19 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument("--save-patch", metavar="FILE", help="stage the workspace, and save its changes for git apply")
     run.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
     _add_policy_options(command("mcp", "mcp.serve", "serve a sandbox's tools to an MCP client, on stdio", json=False))
+    batch = command(
+        "batch",
+        "batch.run",
+        "run and grade a file of jobs, each in a staged sandbox",
+        json=False,
+        epilog="Here the default mode is untrusted, --workspace is for lines that name none, and --cwd starts at each "
+        "job's workspace. It exits with 1 if a job failed or is unresolved, and 125 if sandboxd could not run one.",
+    )
+    batch.add_argument("file", metavar="JOBS.jsonl", help="a JSON object on each line, with id, workspace and command")
+    batch.add_argument("--out", metavar="DIR", required=True, help="for results, logs and patches; a rerun resumes")
+    batch.add_argument("--jobs", metavar="N", type=int, help="how many at once; by default, one for each core")
+    batch.add_argument("--ray", metavar="ADDRESS", help="run the jobs on this Ray cluster")
+    _add_policy_options(batch)
     serve = command("serve", "daemon.serve", "run the daemon in the foreground", json=False)
     serve.add_argument("--listen", metavar="ADDRESS", help="unix:PATH, in a folder of mode 0700; or HOST:PORT")
     for option, text in (

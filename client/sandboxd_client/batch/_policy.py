@@ -1,0 +1,53 @@
+"""The one policy that all of a batch's jobs run under."""
+
+import fnmatch
+import json
+import os
+from collections.abc import Sequence
+from pathlib import PurePath
+from typing import Any
+
+from sandboxd_client import _remote, _wire
+from sandboxd_client._wire import Layer
+
+
+class BatchPolicy:
+    """The given layers, under `untrusted` unless they name a mode, and staged whatever they say."""
+
+    def __init__(self, layers: Sequence[Layer]) -> None:
+        spec = _wire.spec({"policy": layers})
+        _remote._make_portable(spec)
+        given = [json.loads(layer.json) if layer.json else {"mode": layer.mode} for layer in spec.policy]
+        stages = [layer["stage"] for layer in given if layer.get("stage") is not None]
+        first, last = {"mode": "untrusted"}, {"stage": "copy" if "copy" in stages else True}
+        self.layers: list[Layer] = [first, *layers, last]
+        self.content: list[dict[str, Any]] = [first, *given, last]
+        """The same, with each file's content in place of its name."""
+
+    def for_copy_of(self, workspace: str) -> list[dict[str, Any]]:
+        """A copy lies elsewhere, where a rule that names the workspace's absolute path would miss it."""
+
+        def moved(table: dict[str, list[str]]) -> dict[str, list[str]]:
+            lists = {key: table[key] for key in ("write", "read", "hide") if key in table}
+            return table | {
+                key: [new for entry in entries for new in _moved(entry, workspace, key == "hide")]
+                for key, entries in lists.items()
+            }
+
+        return [layer | {"filesystem": moved(layer.get("filesystem", {}))} for layer in self.content]
+
+
+def _moved(entry: str, workspace: str, may_be_glob: bool) -> list[str]:
+    if not os.path.isabs(path := os.path.expanduser(entry)):
+        return [entry]
+    if (real := PurePath(os.path.realpath(path))).is_relative_to(workspace):
+        return [str(real.relative_to(workspace))]
+    rests = {real.parts} if may_be_glob else set()
+    for name in PurePath(workspace).parts:
+        rests |= {rest[1:] for rest in rests if rest[:1] == ("**",)}
+        rests = {
+            rest if rest[0] == "**" else rest[1:]
+            for rest in rests
+            if rest and (name == rest[0] or fnmatch.fnmatchcase(name, rest[0]))
+        }
+    return [entry, *sorted("/".join(rest) for rest in rests if rest)]

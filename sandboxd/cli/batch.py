@@ -1,0 +1,99 @@
+"""`sandboxd batch`: runs a file of jobs, each in a staged sandbox of its own."""
+
+import argparse
+import contextlib
+import functools
+import os
+import signal
+import sys
+from collections.abc import Callable, Generator
+from typing import Any, cast
+
+from sandboxd.cli import messages, options
+from sandboxd.policy import load, units
+from sandboxd.policy.disk import within
+from sandboxd_client import InvalidRequestError, RefusedError, SetupError, _daemon, _wire
+from sandboxd_client.batch import _display, _local, _results
+from sandboxd_client.batch._attempt import NOT_RUN, Attempt
+from sandboxd_client.batch._jobs import BadLinesError, Job, read_jobs
+from sandboxd_client.batch._policy import BatchPolicy
+
+MAX_AT_ONCE = 512  # a daemon opens no more sandboxes
+
+
+def run(arguments: argparse.Namespace) -> int:
+    at_once, cwd = arguments.jobs, arguments.cwd
+    if at_once is not None and (at_once < 1 or (at_once > MAX_AT_ONCE and arguments.ray is None)):
+        raise InvalidRequestError(
+            f"cannot use --jobs {at_once}: give 1 or more, and at most {MAX_AT_ONCE} without --ray"
+        )
+    if cwd and os.path.isabs(cwd):
+        raise InvalidRequestError("cannot use an absolute --cwd: in a batch, it starts at each job's workspace")
+    try:
+        jobs = read_jobs(arguments.file, arguments.workspace, units.seconds)
+    except BadLinesError as error:
+        for problem in error.problems:
+            messages.say(problem)
+        raise
+    if arguments.ray is not None or _daemon.is_remote():
+        _refuse_to_upload_home(jobs)
+    policy = _policy(arguments, jobs[0].workspace)
+    attempts = _local.attempts if arguments.ray is None else _on_ray(arguments.ray)
+    with _results.opened(arguments.out, jobs, [policy.content, cwd]) as results:
+        if done := len(jobs) - len(results.to_do):
+            messages.say(f"resuming: {done:,} of {len(jobs):,} jobs have a result in {arguments.out}")
+        if results.to_do:
+            _exit_on_signals()
+            ending = contextlib.closing(attempts(results.to_do, policy, cwd, at_once))
+            with ending as ended, _display.progress(done, len(jobs)) as advance:
+                for attempt in ended:
+                    advance(results.record(attempt))
+        outcomes = results.finish()
+    _display.show_table(outcomes, arguments.out)
+    if errors := [outcome for outcome in outcomes if outcome.status == "error"]:
+        messages.say(f"could not run {len(errors):,} of the jobs, which a rerun tries again: {errors[0].notes[0]}")
+        return NOT_RUN
+    return 0 if all(outcome.succeeded for outcome in outcomes) else 1
+
+
+def _policy(arguments: argparse.Namespace, workspace: str) -> BatchPolicy:
+    arguments.workspace = workspace
+    layers = cast(list[Any], options.session_options(arguments)[0]["policy"])
+    # For a remote daemon the paths have been fitted to that one workspace, and here each job has its own.
+    for paths in layers[-1]["filesystem"].values():
+        paths[:] = [os.path.join(workspace, p) if p and not p.startswith("~") else p for p in paths]
+    # A malformed policy fails here, once, and before any earlier result is dropped for it.
+    readers: dict[str | None, Callable[[Any], load.Layer]] = {
+        "mode": lambda layer: load.mode_layer(layer.mode),
+        "file": lambda layer: load.file_layer(os.fsdecode(layer.file)),
+        "json": lambda layer: load.json_layer(layer.json),
+    }
+    load.load([readers[layer.WhichOneof("source")](layer) for layer in map(_wire.policy_layer, layers)])
+    return BatchPolicy(layers)
+
+
+def _refuse_to_upload_home(jobs: list[Job]) -> None:
+    home = os.path.realpath(os.path.expanduser("~"))
+    for job in jobs:
+        if within(home, job.workspace):
+            raise RefusedError(f"cannot upload {job.workspace} for the job {job.id}: it holds all of your home")
+
+
+def _on_ray(address: str) -> Callable[[list[Job], BatchPolicy, str | None, int | None], Generator[Attempt, None, None]]:
+    if not address:
+        raise InvalidRequestError("cannot use an empty --ray: give HOST:PORT, ray://HOST:PORT or auto")
+    # Under `uv run`, Ray would send the current folder to every node and install it there, outside any sandbox.
+    os.environ["RAY_ENABLE_UV_RUN_RUNTIME_ENV"] = "0"
+    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+    try:
+        from sandboxd_client.batch import _ray
+    except ImportError as error:
+        raise SetupError(f"cannot use --ray: {error}. Install the extra: pip install 'sandboxd[ray]'") from None
+    return functools.partial(_ray.attempts, address)
+
+
+def _exit_on_signals() -> None:
+    """By an exception, so that the sandboxes in flight are closed."""
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) is not signal.SIG_IGN:  # as under nohup
+            signal.signal(number, lambda received, _: sys.exit(128 + received))
