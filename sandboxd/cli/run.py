@@ -24,7 +24,9 @@ def run(arguments: argparse.Namespace) -> int:
     wants_patch = arguments.save_patch is not None or bool(chosen.get("upload"))
     if arguments.save_patch is not None:
         _check_writable(arguments.save_patch)
-    request = _wire.run_request(client._spec(chosen, cwd), argv, None, None, arguments.seconds)
+    # A remote daemon gets no variables but a call's own.
+    named = {name: os.environ[name] for name in arguments.env if name in os.environ} if chosen.get("upload") else None
+    request = _wire.run_request(client._spec(chosen, cwd), argv, None, named, arguments.seconds)
     start = pb.StreamStart(run=request, collect=arguments.json, patch=wants_patch)
     if not arguments.json:
         start.terminal.CopyFrom(terminal.describe())
@@ -36,7 +38,9 @@ def run(arguments: argparse.Namespace) -> int:
     messages.say_ports(stream._started.sandbox.ports)
     with terminal.raw(start.HasField("terminal") and not start.terminal.plain):
         result = _pass_on(stream)
-    if arguments.save_patch is not None:
+    if arguments.save_patch is not None and result.ending == "cancelled":
+        messages.say(f"{arguments.save_patch} was not written: the stage went with its sandbox")
+    elif arguments.save_patch is not None:
         _save(arguments.save_patch, stream._patch)
     elif stream._patch:
         messages.say("the command changed files on the remote daemon, and they were discarded. --save-patch keeps them")
@@ -49,13 +53,18 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _check_writable(path: str) -> None:
     """Before the command runs, so that its work is not lost."""
-    if not path or os.path.isdir(path) or not os.access(os.path.dirname(path) or ".", os.W_OK):
+    needed = path if os.path.exists(path) and not _is_replaced(path) else os.path.join(os.path.dirname(path), ".")
+    if not path or os.path.isdir(path) or not os.access(needed, os.W_OK):
         raise InvalidRequestError(f"cannot save a patch as {path!r}: it needs a file's name in a writable folder")
 
 
+def _is_replaced(path: str) -> bool:
+    """A symlink of that name may be the workspace's own content, so it is not followed."""
+    return os.path.islink(path) and not path.startswith(("/dev/", "/proc/"))
+
+
 def _save(path: str, patch: bytearray) -> None:
-    """A symlink of that name may be the workspace's own content, so it is replaced, and not followed."""
-    if os.path.islink(path) and not path.startswith("/dev/"):
+    if _is_replaced(path):
         os.unlink(path)
     with open(path, "wb") as file:
         file.write(patch)

@@ -25,7 +25,7 @@ async def diff(sandbox: Sandbox) -> BinaryIO:
     """The patch, in a temporary file that the caller closes. What is left out of it becomes an observed denial."""
     with contextlib.ExitStack() as stack:
         out = stack.enter_context(tempfile.TemporaryFile(dir=sandbox.folder))
-        for denial in await _working(sandbox, lambda stage: stage.diff(out)):
+        for denial in await _working(sandbox, lambda stage: stage.diff(out, sandbox.raise_if_closed)):
             sandbox.observe(denial)
         stack.pop_all()
     out.seek(0)
@@ -43,11 +43,12 @@ async def apply(sandbox: Sandbox) -> list[Denial]:
 
     sandbox.obey_ceilings()
     sandbox.raise_if_closed()
-    return [sandbox.report(denial) for denial in await _working(sandbox, lambda stage: stage.apply(announce))]
+    left_out = await _working(sandbox, lambda stage: stage.apply(announce, sandbox.raise_if_closed))
+    return [sandbox.report(denial) for denial in left_out]
 
 
 async def _working(sandbox: Sandbox, work: Callable[[Stage], _T]) -> _T:
-    """Work that has begun is finished, even if its caller goes away or the sandbox is closed."""
+    """It goes on if its caller goes away. Closing the sandbox ends a comparison, and waits for any writing."""
     stage = stage_of(sandbox)
 
     async def locked() -> _T:

@@ -79,7 +79,7 @@ def _write(tree: Tree, pieces: Iterable[Piece]) -> None:
         try:
             if path.startswith("/"):
                 raise ValueError("it is not relative")
-            with tree.folder(path if stat.S_ISDIR(mode) else parent, create=True) as folder:
+            with tree.folder(path if stat.S_ISDIR(mode) else parent, create=0o755) as folder:
                 if stat.S_ISLNK(mode):
                     os.symlink(data, name, dir_fd=folder)
                 elif not stat.S_ISDIR(mode):

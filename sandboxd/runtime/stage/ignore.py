@@ -10,6 +10,7 @@ import re
 from typing import NamedTuple
 
 MAX_PATTERNS = 20_000  # in force at one place
+MAX_FILE_BYTES = 4 << 20
 
 
 class Pattern(NamedTuple):
@@ -21,7 +22,7 @@ class Pattern(NamedTuple):
     folders_only: bool
 
 
-def parse(data: bytes, folder: str) -> list[Pattern]:
+def parse(data: bytes, depth: int) -> list[Pattern]:
     patterns = []
     for line in os.fsdecode(data.removeprefix(b"\xef\xbb\xbf")).split("\n")[:MAX_PATTERNS]:
         text = line.removesuffix("\r")[:4096]
@@ -31,7 +32,7 @@ def parse(data: bytes, folder: str) -> list[Pattern]:
             names = body.removeprefix("/").split("/") if "/" in body else ["**", body]
             names += ["*"] if names[-1] == "**" else []  # all that is inside, but not the folder itself
             parts = tuple(None if name == "**" else _compile(name) for name in names)
-            patterns.append(Pattern(folder.count("/") + bool(folder), parts, text[0] != "!", text.endswith("/")))
+            patterns.append(Pattern(depth, parts, text[0] != "!", text.endswith("/")))
     return patterns
 
 

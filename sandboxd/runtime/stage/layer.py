@@ -4,7 +4,7 @@ import errno
 import os
 import shutil
 import stat
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from sandboxd.runtime.stage.tree import Tree, is_folder, is_readable, join, open_regular
 
@@ -23,6 +23,7 @@ class Overlay:
         return True
 
     def came_from_host(self, path: str) -> bool:
+        """Perhaps under another name. A file that was saved by rename has no such mark."""
         return self.tree.attribute(path, "user.overlay.origin") is not None
 
     def removed(self, folder: str, present: dict[str, os.stat_result], replaced: bool) -> Iterator[str]:
@@ -33,9 +34,10 @@ class Overlay:
 class Copy:
     """A whole copy, with a note of how each name was at first."""
 
-    def __init__(self, host: Tree, store: str) -> None:
+    def __init__(self, host: Tree, store: str, is_hidden: Callable[[str], bool]) -> None:
+        """A hidden folder stays empty. It may be the daemon's state, with this very copy in it."""
         self.host, self.tree = host, Tree(f"{store}/copy")
-        self._first: dict[str, dict[str, tuple[int, int, int]]] = {}
+        self._first: dict[str, dict[str, tuple[int, ...]]] = {}
         os.makedirs(self.tree.top)
         todo = [""]
         for folder in todo:
@@ -43,7 +45,8 @@ class Copy:
                 names = [name for name in os.listdir(source) if _copy(name, source, target)]
                 made = {name: os.lstat(name, dir_fd=target) for name in names}
             self._first[folder] = {name: _version(found) for name, found in made.items()}
-            todo += [join(folder, name) for name, found in made.items() if is_folder(found)]
+            inner = (join(folder, name) for name, found in made.items() if is_folder(found))
+            todo += [path for path in inner if not is_hidden(f"{host.top}/{path}")]
 
     def replaces(self, folder: str) -> bool:
         return False
@@ -54,7 +57,8 @@ class Copy:
 
     def came_from_host(self, path: str) -> bool:
         folder, _, name = path.rpartition("/")
-        return name in self._first.get(folder, ())
+        first = self._first.get(folder, {}).get(name)
+        return bool(first and not stat.S_ISDIR(first[0]))
 
     def removed(self, folder: str, present: dict[str, os.stat_result], replaced: bool) -> Iterator[str]:
         return iter(self._first.get(folder, {}).keys() - present.keys())
@@ -63,8 +67,9 @@ class Copy:
 Layer = Overlay | Copy
 
 
-def _version(found: os.stat_result) -> tuple[int, int, int]:
-    return found.st_ino, found.st_size, found.st_ctime_ns
+def _version(found: os.stat_result) -> tuple[int, ...]:
+    """The ctime alone would miss a change within the clock tick of the copy."""
+    return found.st_mode, found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns
 
 
 def _copy(name: str, source: int, target: int) -> bool:

@@ -42,16 +42,17 @@ class Tree:
         self.top = top
 
     @contextlib.contextmanager
-    def folder(self, path: str, create: bool = False) -> Iterator[int]:
+    def folder(self, path: str, create: int | None = None) -> Iterator[int]:
+        """`create` is a mode for the folders that are missing."""
         names = path.split("/") if path else []
         if len(names) > MAX_DEPTH or {"", ".", ".."} & set(names):
             raise OSError(errno.EINVAL, f"it is no plain path, or is more than {MAX_DEPTH} folders deep", path)
         fd = os.open(self.top, _FOLDER)
         try:
             for name in names:
-                if create:
+                if create is not None:
                     with contextlib.suppress(FileExistsError):
-                        os.mkdir(name, dir_fd=fd)
+                        _make_folder(name, create, fd)
                 inner = os.open(name, _FOLDER, dir_fd=fd)
                 os.close(fd)
                 fd = inner
@@ -97,6 +98,16 @@ class Tree:
                         raise OSError(errno.EFBIG, f"it is larger than {limit >> 20} MiB", name)
                     return Entry(found.st_mode, file.read(found.st_size))
         return None
+
+
+def _make_folder(name: str, mode: int, parent: int) -> None:
+    """Root gives it to its parent's owner."""
+    os.mkdir(name, dir_fd=parent)
+    fd, owner = os.open(name, _FOLDER, dir_fd=parent), os.fstat(parent)
+    with contextlib.suppress(OSError):  # not every file system has modes and owners
+        os.fchmod(fd, mode | stat.S_IRWXU | owner.st_mode & stat.S_ISGID)
+        os.fchown(fd, owner.st_uid, owner.st_gid)
+    os.close(fd)
 
 
 def open_regular(name: str, folder: int) -> BinaryIO:
