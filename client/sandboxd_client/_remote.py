@@ -23,6 +23,7 @@ _OPTIONS = [
     ("grpc.keepalive_time_ms", 60_000),
 ]
 _MAX_LAYERS = 64
+_MAX_POLICY_BYTES = 1 << 20
 
 
 class RemoteDaemon:
@@ -87,9 +88,10 @@ def prepare(
     spec: pb.SandboxSpec, options: _wire.SandboxOptions, cwd: _wire.Path | None, remote: bool
 ) -> "Upload | None":
     """Fits a spec to a daemon that cannot see this machine. Returns what must be sent first, if anything."""
+    uploads = bool(options.get("upload") or not options.get("workspace"))
     if remote:
-        _make_portable(spec)
-    if options.get("workspace") and not options.get("upload"):
+        _make_portable(spec, uploads)
+    if not uploads:
         return None
     folder, start = spec.workspace, os.fsencode(cwd or "")
     if folder and os.path.isabs(start):
@@ -98,11 +100,16 @@ def prepare(
     return Upload(folder)
 
 
-def _make_portable(spec: pb.SandboxSpec) -> None:
+def _make_portable(spec: pb.SandboxSpec, uploads: bool = False) -> None:
     """Keeps this machine's variables here, and sends policy files by their content."""
+    files: set[bytes] = set()
     layers = [
-        inlined for layer in spec.policy for inlined in (_inline(layer.file, (), set()) if layer.file else [layer])
+        inlined for layer in spec.policy for inlined in (_inline(layer.file, (), files) if layer.file else [layer])
     ]
+    # The daemon cannot tell that these are the policy in use, which no command may change.
+    top = os.path.join(os.path.realpath(spec.workspace), b"")
+    if uploads and spec.workspace and (inside := sorted(b"./" + f[len(top) :] for f in files if f.startswith(top))):
+        layers.insert(0, _wire.policy_layer({"filesystem": {"read": inside}}))
     spec.ClearField("environment")
     spec.ClearField("policy")
     spec.policy.extend(layers)
@@ -117,7 +124,10 @@ def _inline(path: bytes, chain: tuple[bytes, ...], done: set[bytes]) -> Iterator
     done.add(real)
     try:
         with open(path, encoding="utf-8-sig") as file:
-            data = tomllib.loads(file.read(1 << 20))
+            if len(content := file.read(_MAX_POLICY_BYTES + 1)) > _MAX_POLICY_BYTES:
+                raise ValueError(f"it is larger than {_MAX_POLICY_BYTES:,} bytes")
+        if not isinstance((data := tomllib.loads(content)).get("extends", []), list):
+            raise ValueError("extends must be a list")
         earlier = [
             os.path.join(os.path.dirname(real), os.fsencode(os.path.expanduser(e))) for e in data.pop("extends", [])
         ]
@@ -154,7 +164,9 @@ class Upload:
                     yield request
                     request, size = pb.CreateWorkspaceRequest(), 0
         except OSError as error:
-            self._error = InvalidRequestError(f"cannot upload {os.fsdecode(error.filename)}: {error.strerror}")
+            self._error = InvalidRequestError(
+                f"cannot upload {os.fsdecode(error.filename or self._top)}: {error.strerror}"
+            )
             return
         request.last = True
         yield request

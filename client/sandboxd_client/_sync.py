@@ -107,7 +107,8 @@ class Client:
 
     def _failure(self, error: grpc.RpcError, stub: SandboxServiceStub, path: Path | None = None) -> Exception:
         failure = _wire.error_from(error, path)
-        if isinstance(failure, DaemonUnavailableError) and self._stub is stub:
+        # A daemon that says it is draining is still there, with our other calls on this channel.
+        if isinstance(failure, DaemonUnavailableError) and self._stub is stub and not error.trailing_metadata():
             self._stub = None
         return failure
 

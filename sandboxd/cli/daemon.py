@@ -23,8 +23,7 @@ def serve(arguments: argparse.Namespace) -> int:
     ]
     path = socket_path(listen) if listen else None
     if listen and not path:
-        if not (_daemon.is_remote(listen) and listen.rpartition(":")[0]):
-            raise InvalidRequestError(f"cannot listen on {listen}: give unix:PATH or HOST:PORT")
+        _host_and_port(listen, "unix:PATH or HOST:PORT")
         remote = Remote(listen, *files)
     elif any(files):
         raise InvalidRequestError("cannot use TLS files or tokens without --listen HOST:PORT")
@@ -33,8 +32,17 @@ def serve(arguments: argparse.Namespace) -> int:
     except ValueError as error:
         raise InvalidRequestError(f"cannot use --drain: {error}") from None
     ceilings = [os.path.abspath(file) for file in arguments.ceiling]
-    daemon.serve(daemon.Settings(path and os.path.abspath(path), remote, ceilings, drain, arguments.on_demand))
+    metrics = None if arguments.metrics is None else _host_and_port(arguments.metrics, "--metrics HOST:PORT")
+    daemon.serve(daemon.Settings(path and os.path.abspath(path), remote, ceilings, drain, metrics, arguments.on_demand))
     return 0
+
+
+def _host_and_port(address: str, form: str) -> tuple[str, int]:
+    """The host is never left out, or a slip would listen on every interface."""
+    host, _, port = address.rpartition(":")
+    if not (host.strip("[]") and port.isascii() and port.isdecimal() and len(port) < 6 and int(port) < 65536):
+        raise InvalidRequestError(f"cannot listen on {address}: give {form}")
+    return host.strip("[]"), int(port)
 
 
 def start(arguments: argparse.Namespace) -> int:

@@ -91,6 +91,7 @@ def _parser() -> argparse.ArgumentParser:
         ("--token-file", "require a bearer token: one NAME TOKEN on each line"),
     ):
         serve.add_argument(option, metavar="FILE", help=text)
+    serve.add_argument("--metrics", metavar="HOST:PORT", help="serve Prometheus metrics there, over plain HTTP")
     serve.add_argument("--drain", metavar="10s", default="10s", help="how long calls may go on after SIGTERM")
     serve.add_argument(
         "--ceiling", metavar="FILE", action="append", default=[], help="a policy that bounds all requests"

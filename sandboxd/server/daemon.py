@@ -8,7 +8,7 @@ import os
 import signal
 import socket
 import stat
-from collections.abc import Awaitable, Sequence
+from collections.abc import Awaitable, Iterator, Sequence
 from dataclasses import dataclass
 
 import grpc
@@ -18,6 +18,7 @@ from grpc_reflection.v1alpha import reflection
 from sandboxd.runtime.runtime import Runtime
 from sandboxd.server.remote import Gate, Remote
 from sandboxd.server.service import Service
+from sandboxd.server.traffic import Traffic
 from sandboxd_client import SetupError
 from sandboxd_client._locations import Locations, check_socket_path, make_private
 from sandboxd_client._v1 import sandbox_pb2, sandbox_pb2_grpc
@@ -38,6 +39,7 @@ class Settings:
     remote: Remote | None = None
     ceilings: Sequence[str] = ()
     drain_seconds: float = DRAIN_SECONDS
+    metrics: tuple[str, int] | None = None
     on_demand: bool = False
     """Whether a client started this daemon, which then also ends by itself."""
 
@@ -75,36 +77,58 @@ async def _serve(settings: Settings, locations: Locations, path: str, gate: Gate
         loop.add_signal_handler(number, stop.set)
     remote = settings.remote
     runtime = Runtime(locations, (path, *(remote.secrets if remote else ())), list(settings.ceilings), bool(remote))
+    traffic, checker = Traffic(), health.aio.HealthServicer()
+    await checker.set(_SERVICE, health_pb2.HealthCheckResponse.SERVING)
     servers: list[grpc.aio.Server] = []
     try:
-        if remote and gate:
-            servers.append(await _server(Service(runtime, stop, False, gate)))
-            try:
-                port = servers[-1].add_secure_port(remote.address, gate.credentials)
-            except RuntimeError:
-                raise SetupError(
-                    f"cannot listen on {remote.address}: it is in use or not ours, or the TLS files are unusable"
-                ) from None
-            _log.info("sandboxd %s is listening on %s:%d with TLS", VERSION, remote.address.rpartition(":")[0], port)
-        servers.append(await _server(Service(runtime, stop, settings.on_demand)))
-        servers[-1].add_insecure_port(Locations.address_of(path))
-        for server in servers:
-            await server.start()
-        _log.info("sandboxd %s is listening on unix:%s", VERSION, path)
-        while not await _any(stop.wait(), drain.wait(), seconds=2):
-            # With its socket gone, no new client could ever reach it, or stop it.
-            if settings.on_demand and (runtime.idle_for_long() or not os.path.exists(path)):
-                stop.set()
-        if not stop.is_set():  # new calls are refused, and those in flight may end
-            stopping = asyncio.gather(*(server.stop(settings.drain_seconds + GRACE_SECONDS) for server in servers))
-            await _any(stop.wait(), asyncio.shield(stopping), seconds=settings.drain_seconds)
+        with _metrics(settings.metrics, runtime, traffic):
+            if remote and gate:
+                servers.append(_server(Service(runtime, traffic, stop, False, gate), checker))
+                _listen(servers[-1], remote.address, gate)
+            servers.append(_server(Service(runtime, traffic, stop, settings.on_demand), checker))
+            servers[-1].add_insecure_port(Locations.address_of(path))
+            for server in servers:
+                await server.start()
+            _log.info("sandboxd %s is listening on unix:%s", VERSION, path)
+            while not await _any(stop.wait(), drain.wait(), seconds=2):
+                # With its socket gone, no new client could ever reach it, or stop it.
+                if settings.on_demand and (runtime.idle_for_long() or not os.path.exists(path)):
+                    stop.set()
+            if not stop.is_set():
+                traffic.draining = True
+                await checker.enter_graceful_shutdown()
+                _log.info("draining for up to %g seconds", settings.drain_seconds)
+                await _any(stop.wait(), traffic.drained(runtime), seconds=settings.drain_seconds)
     finally:
         stopping = asyncio.gather(*(server.stop(GRACE_SECONDS) for server in servers))
         await runtime.close()
         await stopping
 
 
-async def _server(service: Service) -> grpc.aio.Server:
+@contextlib.contextmanager
+def _metrics(address: tuple[str, int] | None, runtime: Runtime, traffic: Traffic) -> Iterator[None]:
+    if not address:
+        yield
+        return
+    try:
+        from sandboxd.server.metrics import Metrics
+    except ImportError as error:
+        raise SetupError(f"cannot serve metrics: {error}. Install the extra: pip install 'sandboxd[metrics]'") from None
+    traffic.metrics = Metrics(runtime, traffic)
+    with traffic.metrics.served(*address) as port:
+        _log.info("metrics are on %s:%d", address[0], port)
+        yield
+
+
+def _listen(server: grpc.aio.Server, address: str, gate: Gate) -> None:
+    try:
+        port = server.add_secure_port(address, gate.credentials)
+    except RuntimeError:
+        raise SetupError(f"cannot listen on {address}: it is in use, or is no address of this machine") from None
+    _log.info("sandboxd %s is listening on %s:%d with TLS", VERSION, address.rpartition(":")[0], port)
+
+
+def _server(service: Service, checker: health.aio.HealthServicer) -> grpc.aio.Server:
     options = [
         ("grpc.max_receive_message_length", MAX_REQUEST_BYTES),
         ("grpc.so_reuseport", 0),  # or two daemons could share a port unawares
@@ -114,9 +138,7 @@ async def _server(service: Service) -> grpc.aio.Server:
     ]
     server = grpc.aio.server(options=options, maximum_concurrent_rpcs=MAX_CALLS)
     sandbox_pb2_grpc.add_SandboxServiceServicer_to_server(service, server)
-    checker = health.aio.HealthServicer()
     health_pb2_grpc.add_HealthServicer_to_server(checker, server)
-    await checker.set(_SERVICE, health_pb2.HealthCheckResponse.SERVING)
     reflection.enable_server_reflection([_SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
     return server
 

@@ -2,7 +2,9 @@
 
 import hashlib
 import hmac
+import ssl
 from dataclasses import dataclass
+from urllib.parse import quote
 
 import grpc
 
@@ -41,18 +43,13 @@ class Gate:
         self._by_certificate = authority is not None
         self._tokens = _tokens(remote.token_file) if remote.token_file else {}
         pair = _read(remote.key), _read(remote.cert)
+        _check_pem(remote.cert, remote.key, remote.client_ca)
         self.credentials = grpc.ssl_server_credentials([pair], authority, require_client_auth=self._by_certificate)
 
     def identify(self, context: Context) -> str:
-        """The caller's name. With both kinds of credential set up, a caller needs both."""
-        name = self._token_holder(context) if self._tokens else None
-        if not self._by_certificate:
-            return f"token:{name}"
-        facts = context.auth_context()
-        names = [*facts.get("x509_subject_alternative_name", ()), *facts.get("x509_common_name", ())]
-        if not names:
-            raise AuthenticationError("cannot tell who you are: your certificate has no name")
-        return f"certificate:{names[0].decode(errors='backslashreplace')}"
+        """The caller's name. With both kinds of credential set up, a caller needs both, and is known by both."""
+        parts = [f"certificate:{_subject(context)}"] if self._by_certificate else []
+        return " ".join(parts + ([f"token:{self._token_holder(context)}"] if self._tokens else []))
 
     def _token_holder(self, context: Context) -> str:
         header = next((str(value) for key, value in context.invocation_metadata() or () if key == "authorization"), "")
@@ -63,6 +60,31 @@ class Gate:
             problem = "the token is wrong" if token else "it needs a bearer token. Set SANDBOXD_TOKEN"
             raise AuthenticationError(f"the daemon refused the call: {problem}")
         return names[0]
+
+
+def _subject(context: Context) -> str:
+    """All its names, since two callers' certificates may share one, such as localhost."""
+    facts = context.auth_context()
+    names = [*facts.get("x509_common_name", ()), *sorted(facts.get("x509_subject_alternative_name", ()))]
+    if not names:
+        raise AuthenticationError("cannot tell who you are: your certificate has no name")
+    return ",".join(quote(name, safe="@:/*") for name in dict.fromkeys(names))
+
+
+def _check_pem(cert: str, key: str, client_ca: str | None) -> None:
+    """gRPC would only say that it cannot bind."""
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    try:
+        context.load_cert_chain(cert, key, password=b"")
+    except ssl.SSLError:
+        raise InvalidRequestError(
+            f"cannot use {cert} with {key}: they must be a PEM certificate and its own key, with no passphrase"
+        ) from None
+    try:
+        if client_ca:
+            context.load_verify_locations(client_ca)
+    except ssl.SSLError:
+        raise InvalidRequestError(f"cannot use {client_ca}: it holds no PEM certificate") from None
 
 
 def _read(path: str) -> bytes:

@@ -2,16 +2,18 @@
 
 import asyncio
 import contextlib
+import functools
 import os
 import secrets
 import time
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextvars import ContextVar
 from dataclasses import replace
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, TypeVar
 
 import grpc
 
+from sandboxd.policy import load
 from sandboxd.policy.verdicts import Action
 from sandboxd.runtime import doctor, files, staging
 from sandboxd.runtime.command import Execution
@@ -22,6 +24,7 @@ from sandboxd.runtime.uploads import Piece
 from sandboxd.server import wire
 from sandboxd.server.remote import Gate
 from sandboxd.server.status import Context, FileError, caller, reports_errors
+from sandboxd.server.traffic import Traffic
 from sandboxd.tools.description import describe
 from sandboxd.tools.toolbox import Toolbox, menu
 from sandboxd_client import AuthenticationError, InvalidRequestError, PolicyError, RefusedError, SandboxdError
@@ -34,35 +37,49 @@ CANCEL_NEWS_SECONDS = 0.005  # for a cancel to follow the end of input that it c
 
 _named_sandbox: ContextVar[str | None] = ContextVar("sandbox", default=None)
 """The sandbox that the current call names, for the record of its refusal."""
+_Request = TypeVar("_Request")
+_Response = TypeVar("_Response")
+_Handler = Callable[["Service", _Request, Context], Awaitable[_Response]]
+
+
+def _call(handler: _Handler[_Request, _Response]) -> _Handler[_Request, _Response]:
+    @functools.wraps(handler)
+    async def counted(service: "Service", request: _Request, context: Context) -> _Response:
+        with service.traffic.call(handler.__name__):
+            return await handler(service, request, context)
+
+    return reports_errors(counted)
 
 
 class Service:
-    def __init__(self, runtime: Runtime, stop: asyncio.Event, on_demand: bool, gate: Gate | None = None) -> None:
+    def __init__(
+        self, runtime: Runtime, traffic: Traffic, stop: asyncio.Event, on_demand: bool, gate: Gate | None = None
+    ) -> None:
         """With a `gate`, this serves remote callers."""
-        self._gate, self._last_stranger = gate, 0.0
+        self.traffic, self._gate, self._last_stranger = traffic, gate, 0.0
         self._runtime, self._stop, self._on_demand = runtime, stop, on_demand
         self._toolboxes: dict[str, Toolbox] = {}
         self._streamed: dict[tuple[str | None, str], Execution] = {}
 
-    @reports_errors
+    @_call
     async def CreateSandbox(self, request: pb.CreateSandboxRequest, _: Context) -> pb.CreateSandboxResponse:
         return pb.CreateSandboxResponse(sandbox=wire.sandbox_message(await self._create(request.spec)))
 
-    @reports_errors
+    @_call
     async def GetSandbox(self, request: pb.GetSandboxRequest, _: Context) -> pb.GetSandboxResponse:
         return pb.GetSandboxResponse(sandbox=wire.sandbox_message(self._find(request.sandbox_id)))
 
-    @reports_errors
+    @_call
     async def ListSandboxes(self, request: pb.ListSandboxesRequest, _: Context) -> pb.ListSandboxesResponse:
         return pb.ListSandboxesResponse(sandboxes=map(wire.sandbox_message, self._visible()))
 
-    @reports_errors
+    @_call
     async def CloseSandbox(self, request: pb.CloseSandboxRequest, _: Context) -> pb.CloseSandboxResponse:
         sandbox = self._find(request.sandbox_id, to_close=True)
         await asyncio.shield(sandbox.close())
         return pb.CloseSandboxResponse(denials=map(wire.denial_message, sandbox.observed.take()))
 
-    @reports_errors
+    @_call
     async def Run(self, request: pb.RunRequest, _: Context) -> pb.RunResponse:
         _named_sandbox.set(request.sandbox_id[:64] or None)
         command = wire.command(request.command)
@@ -73,9 +90,10 @@ class Service:
             result = await asyncio.shield(self._runtime.start(sandbox, execution, stdin, request.HasField("spec")))
         finally:
             execution.stop()
+        self.traffic.ended(result)
         return pb.RunResponse(result=wire.result_message(result))
 
-    @reports_errors
+    @_call
     async def Stream(self, requests: Any, context: Context) -> None:
         first = await context.read()
         if first is grpc.aio.EOF or not first.HasField("start"):
@@ -108,6 +126,7 @@ class Service:
                     pb.StreamResponse(stdout=data) if stream == STDOUT else pb.StreamResponse(stderr=data)
                 )
             result = await asyncio.shield(running)
+            self.traffic.ended(result)
             for patch in patches:
                 await _send(patch, context, lambda data: pb.StreamResponse(patch=data))
             await context.write(pb.StreamResponse(result=wire.result_message(result)))
@@ -117,7 +136,7 @@ class Service:
             execution.stop()
             del self._streamed[caller.get(), started.command_id]
 
-    @reports_errors
+    @_call
     async def Control(self, request: pb.ControlRequest, _: Context) -> pb.ControlResponse:
         number = wire.signal_number(request.signal) if request.HasField("signal") else None
         if not (number or request.HasField("resize") or request.close_output in (STDOUT, STDERR)):
@@ -131,7 +150,7 @@ class Service:
                 execution.output.break_pipe(request.close_output)
         return pb.ControlResponse()
 
-    @reports_errors
+    @_call
     async def ReadFile(self, request: pb.ReadFileRequest, context: Context) -> None:
         wire.text(request.path, "the path")
         with _file_errors(sandbox := self._find(request.sandbox_id), "read", request.path):
@@ -139,7 +158,7 @@ class Service:
                 async for data in chunks:
                     await context.write(pb.ReadFileResponse(data=data))
 
-    @reports_errors
+    @_call
     async def WriteFile(self, requests: Any, context: Context) -> pb.WriteFileResponse:
         if (first := await context.read()) is grpc.aio.EOF:
             raise InvalidRequestError("cannot write a file: the stream is empty")
@@ -154,18 +173,18 @@ class Service:
             raise
         return pb.WriteFileResponse()
 
-    @reports_errors
+    @_call
     async def Diff(self, request: pb.DiffRequest, context: Context) -> None:
         await _send(
             await staging.diff(self._find(request.sandbox_id)), context, lambda data: pb.DiffResponse(data=data)
         )
 
-    @reports_errors
+    @_call
     async def Apply(self, request: pb.ApplyRequest, _: Context) -> pb.ApplyResponse:
         left_out = await staging.apply(self._find(request.sandbox_id))
         return pb.ApplyResponse(denials=map(wire.denial_message, left_out))
 
-    @reports_errors
+    @_call
     async def CreateWorkspace(self, requests: Any, context: Context) -> pb.CreateWorkspaceResponse:
         async def batches() -> AsyncIterator[list[Piece]]:
             while (message := await context.read()) is not grpc.aio.EOF:
@@ -176,21 +195,23 @@ class Service:
 
         return pb.CreateWorkspaceResponse(workspace_id=await self._runtime.uploads.receive(caller.get(), batches()))
 
-    @reports_errors
+    @_call
     async def ListTools(self, request: pb.ListToolsRequest, _: Context) -> pb.ListToolsResponse:
         text = describe(self._find(request.sandbox_id).resolved)
         return pb.ListToolsResponse(tools=map(wire.tool_message, menu()), sandbox_description=text)
 
-    @reports_errors
+    @_call
     async def CallTool(self, request: pb.CallToolRequest, _: Context) -> pb.CallToolResponse:
         sandbox = self._find(request.sandbox_id)
         if sandbox.id not in self._toolboxes:
             self._toolboxes[sandbox.id] = Toolbox(sandbox)
             sandbox.at_close(lambda: self._toolboxes.pop(sandbox.id))
         with sandbox.called():
-            return wire.tool_result_message(await self._toolboxes[sandbox.id].call(request.name, request.input_json))
+            result = await self._toolboxes[sandbox.id].call(request.name, request.input_json)
+        self.traffic.denied(result.denials)
+        return wire.tool_result_message(result)
 
-    @reports_errors
+    @_call
     async def GetStatus(self, request: pb.GetStatusRequest, _: Context) -> pb.GetStatusResponse:
         shared = self._runtime.shared
         status = pb.GetStatusResponse(version=VERSION, pid=os.getpid(), sandboxes=len(self._visible()))
@@ -202,13 +223,13 @@ class Service:
         status.audit_head = shared.audit.head
         return status
 
-    @reports_errors
+    @_call
     async def Diagnose(self, request: pb.DiagnoseRequest, _: Context) -> pb.DiagnoseResponse:
         self._require_local("diagnose the daemon")
         checks = await asyncio.shield(self._runtime.own(doctor.diagnose(self._runtime)))
         return pb.DiagnoseResponse(checks=[pb.Check(name=c.name, ok=c.ok, detail=encodable(c.detail)) for c in checks])
 
-    @reports_errors
+    @_call
     async def Stop(self, request: pb.StopRequest, _: Context) -> pb.StopResponse:
         self._require_local("stop the daemon")
         if not request.if_idle or (self._on_demand and self._runtime.idle):
@@ -220,6 +241,7 @@ class Service:
 
     def on_refusal(self, call: str, error: SandboxdError) -> None:
         if isinstance(error, AuthenticationError):
+            self.traffic.turned_away(call)
             if time.monotonic() - self._last_stranger < STRANGER_SECONDS:
                 return
             self._last_stranger = time.monotonic()
@@ -251,7 +273,15 @@ class Service:
                 raise InvalidRequestError("cannot use a workspace_id with a workspace, or with a cwd outside it")
             top = self._runtime.uploads.take(spec.workspace_id, asker.name)
             asker = replace(asker, workspace=top, cwd=os.path.join(top, start), uploaded=True)
-        return await self._runtime.create(lambda: wire.layers(spec, remote=bool(self._gate)), asker)
+
+        def layers() -> list[load.Layer]:
+            found = wire.layers(spec, remote=bool(self._gate))
+            # An upload lies in the daemon's state, and this mode has no rule of its own for the workspace.
+            if asker.uploaded and load.load(found).mode == "full-access":
+                found.insert(0, load.json_layer('{"filesystem": {"write": ["."]}}'))
+            return found
+
+        return await self._runtime.create(layers, asker)
 
     async def _target(self, request: pb.RunRequest) -> Sandbox:
         if not request.WhichOneof("target"):

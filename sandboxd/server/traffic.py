@@ -1,0 +1,71 @@
+"""The calls in flight on all of a daemon's listeners: what a drain waits for, and what the metrics count."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING
+
+from sandboxd.runtime.runtime import Runtime
+from sandboxd.server.status import FileError
+from sandboxd_client import AuthenticationError, DaemonUnavailableError, Denial, Result, SandboxdError
+from sandboxd_client._errors import FILE_ERROR
+
+if TYPE_CHECKING:
+    from sandboxd.server.metrics import Metrics
+
+LINGER_SECONDS = 2.0  # in a drain, for a caller whose command has just ended to fetch or apply its stage
+_NEW_WORK = {"CreateSandbox", "CreateWorkspace", "Run", "Stream", "CallTool", "Diagnose"}
+
+
+class Traffic:
+    def __init__(self) -> None:
+        self.in_flight = 0
+        self.draining = False
+        self.metrics: Metrics | None = None
+        self._last_answer = 0.0
+
+    @contextlib.contextmanager
+    def call(self, name: str) -> Iterator[None]:
+        """A drain refuses only new work: a caller must still be able to signal a command, or to take its results."""
+        started, outcome = time.monotonic(), "CANCELLED"
+        self.in_flight += 1
+        try:
+            if self.draining and name in _NEW_WORK:
+                raise DaemonUnavailableError("cannot start anything: the daemon is stopping")
+            yield
+            outcome = "OK"
+        except SandboxdError as error:
+            outcome = error.reason
+            raise
+        except Exception as error:
+            outcome = FILE_ERROR if isinstance(error, FileError) else SandboxdError.reason
+            raise
+        finally:
+            self.in_flight -= 1
+            if outcome == "OK":
+                self._last_answer = time.monotonic()
+            if self.metrics:
+                self.metrics.calls.labels(name, outcome).inc()
+                self.metrics.seconds.labels(name).observe(time.monotonic() - started)
+
+    def turned_away(self, name: str) -> None:
+        if self.metrics:
+            self.metrics.calls.labels(name, AuthenticationError.reason).inc()
+
+    def ended(self, result: Result) -> None:
+        self._last_answer = time.monotonic()
+        if self.metrics:
+            self.metrics.commands.labels(result.ending).inc()
+        self.denied(result.denials)
+
+    def denied(self, denials: Iterable[Denial]) -> None:
+        if self.metrics:
+            for denial in denials:
+                self.metrics.denials.labels(denial.kind).inc()
+
+    async def drained(self, runtime: Runtime) -> None:
+        while self.in_flight or (
+            time.monotonic() - self._last_answer < LINGER_SECONDS and any(box.stage for box in runtime.sandboxes)
+        ):
+            await asyncio.sleep(0.02)
