@@ -3,10 +3,16 @@
 import json
 import shlex
 
+from sandboxd_client._text import printable
 from sandboxd_client._types import Denial, Result
 
 _OPTIONS = {"write": "--write", "read": "--read", "allow": "--allow-host", "host_ports": "--host-port"}
 _VERBS = {"write": "writing", "read": "reading"}
+_MAX_TOLD = 5
+_DO_NOT_RETRY = (
+    "The sandbox's policy refuses this, so trying again or another way will not help. "
+    "Work within the policy, or tell the user what you need; only they can grant it."
+)
 
 
 def explain_denial(denial: Denial) -> tuple[str, str]:
@@ -24,6 +30,12 @@ def explain_denial(denial: Denial) -> tuple[str, str]:
     else:
         grant = ", ".join(f"{table}{key} = {json.dumps(value)}" for table, key, value in settings) + " in a policy"
     return what, f"To allow it: {grant}{'. ' if denial.advice else ''}{denial.advice}"
+
+
+def tell_model(denials: list[Denial]) -> str:
+    """Lines for the end of a tool's result, or nothing."""
+    lines = [". ".join(filter(None, explain_denial(denial))) for denial in denials[:_MAX_TOLD]]
+    return "\n".join([*(f"sandboxd: {printable(line)}" for line in lines), _DO_NOT_RETRY]) if lines else ""
 
 
 def explain_ending(result: Result) -> str:

@@ -9,19 +9,13 @@ from sandboxd.runtime import files
 from sandboxd.runtime.sandbox import Sandbox
 from sandboxd.tools.scratch import Scratch
 from sandboxd_client import Denial, ToolResult
-from sandboxd_client._explain import explain_denial
-from sandboxd_client._text import printable
+from sandboxd_client._explain import tell_model
 
 SHOWN_BYTES = 30_000  # about 8,000 tokens
 SAVED_BYTES = 16 << 20  # of one output, head and tail
 SAVED_FILES = 8  # then their names are used again, since /tmp is memory
-MAX_EXPLAINED = 5
 
 _ESCAPES = re.compile(r"\x1b(?:\[[0-?]{0,64}[ -/]{0,8}[@-~]|\][^\x07\x1b]{0,2048}(?:\x07|\x1b\\)|[=>])")
-_DO_NOT_RETRY = (
-    "The sandbox's policy refuses this, so trying again or another way will not help. "
-    "Work within the policy, or tell the user what you need; only they can grant it."
-)
 
 
 class ToolError(Exception):
@@ -42,9 +36,7 @@ def file_error(sandbox: Sandbox, error: OSError, verb: str, path: str, hint: str
 def with_denials(result: ToolResult, found: list[Denial]) -> ToolResult:
     if not found:
         return result
-    lines = [". ".join(filter(None, explain_denial(denial))) for denial in found[:MAX_EXPLAINED]]
-    text = "\n".join([result.text, *(f"sandboxd: {printable(line)}" for line in lines), _DO_NOT_RETRY])
-    return dataclasses.replace(result, text=text, is_error=True, denials=found)
+    return dataclasses.replace(result, text=f"{result.text}\n{tell_model(found)}", is_error=True, denials=found)
 
 
 def plain(output: bytes) -> str:
