@@ -60,7 +60,7 @@ class Channel:
             raise ChannelClosedError
         data = protocol.encode(request)
         try:
-            sent = socket.send_fds(self._connection, [data], fds)
+            sent = protocol.send(self._connection, data, fds)
         except (ConnectionError, BlockingIOError):
             self.close()
             raise ChannelClosedError from None

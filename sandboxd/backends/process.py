@@ -32,7 +32,9 @@ async def readable(fd: int) -> None:
 
 
 async def ended(process: subprocess.Popen[bytes]) -> None:
-    if process.poll() is None:
+    if not hasattr(os, "pidfd_open"):
+        await asyncio.to_thread(process.wait)
+    elif process.poll() is None:
         fd = os.pidfd_open(process.pid)
         try:
             await readable(fd)

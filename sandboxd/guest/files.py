@@ -61,7 +61,7 @@ def _require(path: bytes, expected: tuple[int, int, int] | None) -> None:
 def _overwrite(path: bytes, data: bytes) -> None:
     """For a file that is writable though its folder is not. Space is claimed first, so a full disk changes nothing."""
     with open(os.open(path, os.O_WRONLY | NEVER_WAIT), "wb") as file:
-        if data:
+        if data and hasattr(os, "posix_fallocate"):  # macOS has none
             os.posix_fallocate(file.fileno(), 0, len(data))
         file.write(data)
         file.truncate()

@@ -1,4 +1,8 @@
-"""The guest is a sandbox's pid 1, which no command can kill. It confines itself, forks runners and kills trees."""
+"""The guest confines itself, forks runners and kills trees.
+
+On Linux it is the sandbox's pid 1, which no command can kill. Under Seatbelt it is an ordinary process, which makes no
+Linux call and leaves the killing to the daemon.
+"""
 
 from __future__ import annotations
 
@@ -11,8 +15,9 @@ import select
 import signal
 import socket
 import time
+from typing import Any
 
-from sandboxd.guest import landlock, linux, protocol, signals
+from sandboxd.guest import connects, landlock, linux, protocol, signals
 from sandboxd.guest.runner import Runner
 
 
@@ -37,9 +42,25 @@ class Guest:
             for fd in fds:
                 os.close(fd)
 
-    def _confine(self, abi: int, writable: list[str], sockets: list[str], umask: int, limits: dict[int, int]) -> None:
-        if abi:
-            landlock.restrict(abi, writable, sockets)
+    def _walls(self, abi: int, writable: list[str], sockets: list[str], supervision: tuple[Any, ...] | None) -> None:
+        landlock.restrict(abi, writable, [] if supervision else sockets)
+        if supervision:
+            private, own_network, seccomp_call, program = supervision
+            connects.Supervisor(private, sockets, own_network).start(seccomp_call, program)
+        protocol.reply(self._connection)
+
+    def _find(self, files: list[tuple[str, tuple[int, int] | None]]) -> None:
+        """Replies with the place of the first that is missing, or not the given device and inode; else with -1."""
+
+        def differs(path: str, identity: tuple[int, int] | None) -> bool:
+            with contextlib.suppress(OSError):
+                found = os.lstat(path)
+                return identity not in (None, (found.st_dev, found.st_ino))
+            return True
+
+        protocol.reply(self._connection, 0, next((at for at, file in enumerate(files) if differs(*file)), -1))
+
+    def _settings(self, umask: int, limits: dict[int, int]) -> None:
         os.umask(umask)
         for kind, value in limits.items():
             hard = resource.getrlimit(kind)[1]
@@ -48,19 +69,23 @@ class Guest:
         protocol.reply(self._connection)
 
     def _runner(self, fd: int) -> None:
+        is_init = _is_init()
         if pid := os.fork():
             self._runners.add(pid)
             protocol.reply(self._connection, 0, pid)
             return
         try:
             self._connection.close()
-            Runner(socket.socket(fileno=fd)).serve()
+            if is_init:  # the supervisor's listener, and any socket that it has borrowed just now
+                for other in set(map(int, os.listdir("/proc/self/fd"))) - {0, 1, 2, fd}:
+                    os.closerange(other, other + 1)
+            Runner(socket.socket(fileno=fd), adopts=is_init).serve()
         finally:
             os._exit(0)
 
-    def _socket(self, family: int) -> None:
-        """A TCP socket in the sandbox's network, for the daemon to listen or connect with."""
-        protocol.reply(self._connection, fds=[socket.socket(family).detach()])
+    def _socket(self, family: int, kind: int) -> None:
+        """A socket in the sandbox's network, for the daemon to listen or connect with."""
+        protocol.reply(self._connection, fds=[socket.socket(family, kind).detach()])
 
     def _kill(self, runner: int) -> None:
         """Replies once all is dead that is below this runner, or below none."""
@@ -82,7 +107,7 @@ class Guest:
 
     def _kill_below(self, runner: int) -> None:
         stopped: set[int] = set()
-        while victims := self._below(runner):
+        while _is_init() and (victims := self._below(runner)):
             # All are stopped before any is killed, or a fork bomb would refill each place that a kill frees.
             running = victims - stopped
             stopped |= running
@@ -104,10 +129,15 @@ class Guest:
         return set(found)
 
 
+def _is_init() -> bool:
+    return os.getpid() == 1
+
+
 def main(fd: int) -> None:
-    linux.become_undumpable()
-    linux.rename(b"sandboxd-guest")
-    linux.reset_reserved_signals()
+    if _is_init():
+        linux.become_undumpable()
+        linux.rename(b"sandboxd-guest")
+        linux.reset_reserved_signals()
     signals.shrug_off()
     os.set_inheritable(fd, False)
     gc.freeze()  # keeps the pages that runners share with us shared

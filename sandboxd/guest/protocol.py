@@ -17,6 +17,8 @@ LENGTH = struct.Struct("!I")
 REPLY = struct.Struct("!iii")
 """An errno, or 0, and two values whose meaning depends on the request."""
 MAX_REPLY_FDS = 2
+MARK = b"SANDBOXD_COMMAND"
+"""With no pid namespace, the variable by which the daemon knows a command's processes."""
 
 
 def encode(request: tuple[Any, ...]) -> bytes:
@@ -40,8 +42,12 @@ def receive(connection: socket.socket) -> tuple[tuple[Any, ...], list[int]]:
     return marshal.loads(body), fds
 
 
+def send(connection: socket.socket, data: bytes, fds: Sequence[int]) -> int:
+    return socket.send_fds(connection, [data], fds) if fds else connection.send(data)
+
+
 def reply(connection: socket.socket, errno: int = 0, first: int = 0, second: int = 0, fds: Sequence[int] = ()) -> None:
     """Sends a reply, and closes its descriptors."""
-    socket.send_fds(connection, [REPLY.pack(errno, first, second)], fds)
+    send(connection, REPLY.pack(errno, first, second), fds)
     for fd in fds:
         os.close(fd)

@@ -7,6 +7,7 @@ import errno
 import fcntl
 import os
 import select
+import signal
 import socket
 import subprocess
 import termios
@@ -16,9 +17,11 @@ from sandboxd.guest import files, linux, protocol, signals
 
 
 class Runner:
-    def __init__(self, connection: socket.socket) -> None:
-        linux.become_subreaper()
-        self._connection = connection
+    def __init__(self, connection: socket.socket, adopts: bool) -> None:
+        """One that cannot adopt orphans never knows that a command left none, so it starts only one command."""
+        if adopts:
+            linux.become_subreaper()
+        self._connection, self._adopts = connection, adopts
         self._wakeup = signals.wakeup()
 
     def serve(self) -> None:
@@ -55,6 +58,8 @@ class Runner:
 
         If it cannot start, the reply's first value says whether `cwd` was the cause.
         """
+        if not self._adopts:
+            env[protocol.MARK] += b".%d" % os.getpid()
         options: dict[str, Any] = {"cwd": cwd, "env": env, "start_new_session": True}
         options.update(stdin=fds[0] if has_stdin else subprocess.DEVNULL, stdout=fds[-2], stderr=fds[-1])
         if tty is not None:
@@ -72,19 +77,23 @@ class Runner:
                 ended, has_children = self._reap()
                 if process.pid in ended:
                     process.returncode = 0  # or Popen would try to reap it again
-                    protocol.reply(self._connection, 0, ended[process.pid], has_children)
+                    protocol.reply(self._connection, 0, ended[process.pid], has_children or not self._adopts)
                     return
-            else:
+                continue
+            try:
                 (_, number), _ = protocol.receive(self._connection)
-                with contextlib.suppress(ProcessLookupError):
-                    os.killpg(process.pid, number)
+            except (EOFError, ConnectionError):  # with no pid namespace, nothing else ends it once the daemon has gone
+                os.killpg(process.pid, signal.SIGKILL)
+                raise
+            with contextlib.suppress(ProcessLookupError, PermissionError):  # macOS's answer for a zombie
+                os.killpg(process.pid, number)
 
     def _linger(self, outputs: list[int]) -> None:
         """Stays until the last child has ended. Their output is dropped here, at the sandbox's own cost."""
-        while True:
+        while self._adopts or outputs:
             for fd in select.select([self._wakeup, *outputs], [], [])[0]:
                 if fd == self._wakeup:
-                    if not self._reap()[1]:
+                    if not self._reap()[1] and self._adopts:
                         return
                 elif _is_spent(fd):
                     outputs.remove(fd)

@@ -56,8 +56,15 @@ class Gateway:
         """Each port inside, with the host's port for it."""
         self.environment: dict[str, str] = {}
 
-    async def open(self, dns: tuple[socket.socket, socket.socket] | None) -> None:
-        """`dns` are the resolver's UDP and TCP sockets. An open network has none, and needs no listeners."""
+    async def open(self, dns: tuple[socket.socket, socket.socket] | None, door: socket.socket | None = None) -> None:
+        """`dns` are the resolver's UDP and TCP sockets. A sandbox on the host's network has none.
+
+        If that network is filtered all the same, as Seatbelt's is, `door` is the listener for its proxy.
+        """
+        serve = functools.partial(proxy.serve, outbound=self._outbound, on_denial=self._deny)
+        if door:
+            self._accept_on(door, serve)
+            self._use_proxy(door.getsockname()[1], [])
         for outer, inner in self._rules.publish:
             self.published[inner] = outer if outer == inner and not dns else self._publish(outer, inner)
         if not dns:
@@ -75,8 +82,8 @@ class Gateway:
         if ranges := [pattern.hosts for pattern in self._rules.allow if not isinstance(pattern.hosts, str)]:
             for single in {addresses[0] for addresses in ranges if addresses.num_addresses == 1}:
                 await self._stand_in(single, single)
-            serve = functools.partial(proxy.serve, outbound=self._outbound, on_denial=self._deny)
-            self._use_proxy(await self._listen(LOOPBACK[0], 0, serve))
+            names = [p.hosts for p in self._rules.allow if isinstance(p.hosts, str) and p.hosts != "*"]
+            self._use_proxy(await self._listen(LOOPBACK[0], 0, serve), [name.removeprefix("*") for name in names])
 
     async def close(self) -> None:
         self._closed = True
@@ -129,8 +136,8 @@ class Gateway:
                 with contextlib.suppress(OSError):
                     await self._listen(address, port, functools.partial(self._outbound.carry, host=host, port=port))
 
-    def _use_proxy(self, port: int) -> None:
-        names = [p.hosts.removeprefix("*") for p in self._rules.allow if isinstance(p.hosts, str) and p.hosts != "*"]
+    def _use_proxy(self, port: int, names: list[str]) -> None:
+        """`names` are reached without it."""
         direct = ",".join(dict.fromkeys(["localhost", "127.0.0.1", "::1", "0.0.0.0", socket.gethostname(), *names]))
         url = f"http://127.0.0.1:{port}"
         for name, value in {"http_proxy": url, "https_proxy": url, "no_proxy": direct}.items():

@@ -83,6 +83,9 @@ class _Bound:
             self._refuse(f"the mode {request.policy.mode}", f"allows at most {ceiling.mode}")
         if not self._is_listed(request.places.workspace):
             self._refuse(f"the workspace {request.places.workspace}", f"allows only {', '.join(self._workspaces)}")
+        # An image holds files that no path rule covers, and its Python puts up some of the walls.
+        if (image := request.policy.image) and image not in (layer.content.image for layer in ceiling.layers):
+            self._refuse(f"the image {image}", "does not name it")
         if self._git_read_only and request.policy.last(lambda content: content.filesystem.git) == "commit":
             self._refuse('filesystem.git = "commit"', "keeps git read-only")
         for path in request.sockets:

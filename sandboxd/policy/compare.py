@@ -60,6 +60,8 @@ def widenings(old: Resolved, new: Resolved, disk: Disk) -> list[Change]:
 def _settings(old: Resolved, new: Resolved) -> Iterator[Change]:
     if old.confined and not new.confined:
         yield Change("mode", new.policy.mode, old.policy.mode, "no security boundary")
+    if new.policy.image and new.policy.image != old.policy.image:
+        yield Change("setting", "image", old.policy.image or "no image", f"all that {new.policy.image} holds", False)
     if old.keeps_caches < new.keeps_caches:
         yield Change("setting", "filesystem.caches", "caches end with the sandbox", "caches last from run to run")
     if any(rule.access is Access.WRITE for rule in new.rules):

@@ -54,12 +54,15 @@ class Places:
         return [self.absolute(text)]
 
 
-def mode_rules(policy: Policy, places: Places, disk: Disk) -> Rules:
+def mode_rules(policy: Policy, places: Places, disk: Disk, in_image: bool = False) -> Rules:
     """The rules of the mode alone."""
-    mode, rules = policy.mode, Rules()
+    mode = policy.mode
+    rules = Rules([Rule("/", Access.HIDE, "mode", mode, "the image stands in for the host's files")])
     for layer in policy.layers:
         if layer.builtin:
             for access, text in _entries(layer):
+                if in_image and text != ".":
+                    continue
                 reason = _MODE_REASONS.get((access, text), "the host's files are read-only")
                 real, links = disk.trace(places.absolute(text))
                 for path in (real, *links) if text.startswith("/") else (real,):  # such as /bin, a link into /usr

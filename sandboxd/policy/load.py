@@ -34,6 +34,8 @@ class Builtin:
     copied: list[str] = field(default_factory=list)
     installs: list[str] = field(default_factory=list)
     toolchains: list[str] = field(default_factory=list)
+    into_images: list[str] = field(default_factory=list)
+    cache_variables: dict[str, str] = field(default_factory=dict)
     caches: dict[str, str] = field(default_factory=dict)
     credentials: dict[str, str] = field(default_factory=dict)
     protected: dict[str, str] = field(default_factory=dict)
@@ -58,6 +60,14 @@ class Policy:
     mode: Mode
     layers: tuple[Layer, ...]
     builtin: Builtin
+
+    @property
+    def backend(self) -> str:
+        return self.last(lambda content: content.backend) or "auto"
+
+    @property
+    def image(self) -> str | None:
+        return self.last(lambda content: content.image) if self.backend == "docker" else None
 
     def last(self, get: Callable[[PolicyFile], _T | None]) -> _T | None:
         """A scalar's final value."""
@@ -128,13 +138,13 @@ def load(requested: Sequence[Layer], default: Mode = DEFAULT_MODE, is_ceiling: b
         _extend(layer, layers, (), set())
     mode = next((layer.content.mode for layer in reversed(layers) if layer.content.mode), default)
     for layer in layers:
-        _refuse_unsupported(layer)
         if layer.content.workspaces and not is_ceiling:
             raise PolicyError(f"cannot use {layer.origin}: only a ceiling may have workspaces")
     chosen = max((at for at, layer in enumerate(layers) if layer.content.mode == "read-only"), default=0)
     layers[:chosen] = map(_without_writes, layers[:chosen])
     base, builtin = _mode_file(mode)
-    return Policy(mode, (*base, *layers), builtin)
+    _check_image(policy := Policy(mode, (*base, *layers), builtin))
+    return policy
 
 
 def _extend(layer: Layer, layers: list[Layer], chain: tuple[str, ...], done: set[str]) -> None:
@@ -164,14 +174,13 @@ def _without_writes(layer: Layer) -> Layer:
     return layer._replace(content=layer.content.model_copy(update={"filesystem": filesystem}))
 
 
-def _refuse_unsupported(layer: Layer) -> None:
-    content = layer.content
-    for setting, used in {
-        f'backend = "{content.backend}"': content.backend in ("seatbelt", "docker"),
-        "image": content.image,
-    }.items():
-        if used:
-            raise PolicyError(f"cannot use {layer.origin}: this version of sandboxd does not support {setting}")
+def _check_image(policy: Policy) -> None:
+    if policy.backend == "docker" and not policy.image:
+        origin = policy.origin_of(lambda content: content.backend)
+        raise PolicyError(f'cannot use {origin}: backend = "docker" needs an image. Add image = "NAME"')
+    if policy.backend == "auto" and any(layer.content.image for layer in policy.layers):
+        origin = policy.origin_of(lambda content: content.image)
+        raise PolicyError(f'cannot use {origin}: image needs backend = "docker", which is never picked unasked')
 
 
 @functools.cache

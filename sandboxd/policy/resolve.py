@@ -90,7 +90,7 @@ class Resolved:
 def resolve(policy: Policy, caller: Caller, host: Host, disk: Disk, must_exist: bool = True) -> Resolved:
     """Without `must_exist`, the result is for review only: what the policy names may be on another machine."""
     places = _places(policy, caller, host, disk, must_exist)
-    rules = entries.mode_rules(policy, places, disk)
+    rules = entries.mode_rules(policy, places, disk, in_image=bool(policy.image))
     entries.add_entries(rules, policy, places, disk, must_exist)
     sockets = _add_sockets(rules, policy, places, disk, must_exist)
     _add_toolchains(rules, policy, places, host, disk)
@@ -192,6 +192,8 @@ def _add_toolchains(rules: Rules, policy: Policy, places: Places, host: Host, di
     texts = policy.builtin.toolchains + policy.builtin.installs
     names = [*host.toolchains, *(name for text in texts for name in places.builtin(text)), places.start]
     names += [places.account_home + text[1:] for text in texts if text.startswith("~/")]
+    if policy.image:  # which brings its own
+        names = [name for text in policy.builtin.into_images for name in places.builtin(text)] + [places.start]
     for name in names:
         path, links = disk.trace(name)
         too_wide = rules.at(path) or within(places.home, path) or within(places.account_home, path)
@@ -211,7 +213,8 @@ def _add_caches(rules: Rules, policy: Policy, places: Places, disk: Disk) -> Non
         rule = rules.decide(path)
         usable = disk.kind(path) == "folder" or (not disk.kind(path) and within(path, places.home))
         # What the user's own entries say of a cache stands.
-        free = rule.access in (Access.READ, Access.TEMP) and rule.basis == "mode" and rule.path != path
+        shown = rule.access in (Access.READ, Access.TEMP) or (policy.image and rule.path == "/")
+        free = shown and rule.basis == "mode" and rule.path != path
         if usable and free and not _steered(links, rules, places):
             rules.add(Rule(path, Access.CACHE, "mode", policy.mode, f"a private cache for {reason}"))
 

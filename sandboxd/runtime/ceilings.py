@@ -15,8 +15,8 @@ _SETTLED_NS = 50_000_000  # a younger file could change again within its timesta
 
 
 class Ceilings:
-    def __init__(self, named: list[str], host: Host, need_workspaces: bool = False) -> None:
-        self._need_workspaces = need_workspaces
+    def __init__(self, named: list[str], host: Host, need_workspaces: bool = False, system: bool = True) -> None:
+        self._need_workspaces, self._system = need_workspaces, system
         self._named, self._host = named, host
         self._stamps: dict[str, Stamp | None] = {}
         self._policies: tuple[Policy, ...] = ()
@@ -27,7 +27,7 @@ class Ceilings:
 
     def current(self) -> tuple[Policy, ...]:
         """The same object for as long as nothing has changed. Raises for as long as a ceiling cannot be used."""
-        has_system = _may_exist(SYSTEM_CEILING)
+        has_system = self._system and _may_exist(SYSTEM_CEILING)
         unchanged = has_system == self._had_system and all(stamp(path) == was for path, was in self._stamps.items())
         if not unchanged or (not self._stamps and (has_system or self._named)):
             self._stamps, self._had_system, started = {}, has_system, time.time_ns()

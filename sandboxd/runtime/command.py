@@ -17,7 +17,6 @@ from sandboxd_client import Denial, Result
 from sandboxd_client._text import printable
 
 TIMED_OUT, CANNOT_RUN, NOT_FOUND, KILLED = 124, 126, 127, 128 + signal.SIGKILL
-SHELL = b"/bin/bash" if os.path.exists("/bin/bash") else b"/bin/sh"
 
 
 @dataclass(frozen=True)
@@ -29,6 +28,8 @@ class Command:
     merge_stderr: bool = False
     terminal: Terminal | None = None
     inherit_env: bool = True
+    is_script: bool = False
+    """Whether `argv` is one script, for the sandbox's shell."""
     wraps: "Command | None" = None
     """What the caller asked for, if this command only starts that. Denials are about it."""
 
@@ -43,6 +44,8 @@ class Execution:
         role: Role = "command",
     ) -> None:
         """`keep` stands in for the policy's `limits.output`."""
+        if command.is_script:
+            command = replace(command, argv=[sandbox.cell.shell, b"-c", *command.argv], is_script=False)
         self._sandbox, self._command, self._role = sandbox, command, role
         self._begun = asyncio.Event()
         self._number = 0
@@ -145,9 +148,10 @@ class Execution:
         command, terminal = self._command, self._command.terminal
         fds = await self.streams.open(runner.channel, stdin is not None, terminal, command.merge_stderr)
         inherited = self._sandbox.environment if command.inherit_env else {}
-        env = {**inherited, b"PWD": os.path.normpath(self._cwd), **command.env}
+        cwd = self._sandbox.cell.inside(self._cwd)
+        env = {**inherited, b"PWD": os.path.normpath(cwd), **command.env, **self._sandbox.cell.marks()}
         tty = min(terminal.streams, default=None) if terminal else None
-        runner.channel.send(("spawn", list(command.argv), self._cwd, env, tty, len(fds) == 3), fds)
+        runner.channel.send(("spawn", list(command.argv), cwd, env, tty, len(fds) == 3), fds)
         ended = runner.channel.expect()
         self.streams.handed_over(stdin)
         self._running_on = runner
@@ -174,7 +178,9 @@ class Execution:
         evidence = [stderr, stdout] if code or one_stream else [stderr]
         sandbox, asked = self._sandbox, self._asked
         home = sandbox.resolved.places.home
-        inferred = denials.infer(evidence, asked.argv, os.fsdecode(asked.cwd), home, sandbox.protection)
+        inferred = denials.infer(
+            evidence, asked.argv, os.fsdecode(asked.cwd), home, sandbox.protection, sandbox.cell.refuses_with_eperm
+        )
         if sandbox.stage and not sandbox.stage.copied:
             inferred += denials.of_overlay(evidence, os.fsdecode(asked.cwd), sandbox.resolved.places.workspace)
         found = [d if d.observed else sandbox.report(d, self._number) for d in denials.distinct(observed + inferred)]

@@ -22,11 +22,13 @@ _LINE_BYTES = 2048
 _SIGNS = re.compile(
     rb"(?P<read_only>read-only file ?system|\berofs\b)|(?P<busy>resource busy|\bebusy\b)"
     rb"|(?P<denied>permission denied|\beacces\b)|(?P<missing>no such file|\benoent\b|directory nonexistent)"
+    rb"|(?P<forbidden>operation not permitted|\beperm\b)"
 )
 _OVERLAY_SIGNS = re.compile(
     rb"(?im)^.{0,2048}?(?:cross-device link|\bexdev\b|value too large for|\beoverflow\b|permission denied).{0,2048}"
 )
-_CLUES = (b"read-only file", b"erofs", b"resource busy", b"ebusy", b"ion denied", b"eacces", b"no such f", b"enoent")
+_CLUES = [b"read-only file", b"erofs", b"resource busy", b"ebusy", b"ion denied", b"eacces", b"no such f", b"enoent"]
+_CLUES += [b"nonexistent", b"not permitted", b"eperm"]
 _QUOTED = re.compile(r"(?<!\w)(?:'([^']+)'|\"([^\"]+)\"|\u2018([^\u2019]+)\u2019|`([^`']+)[`'])")
 # Programs that do not quote a path, which may then hold anything: bash, dash, sed and git.
 _UNQUOTED = re.compile(
@@ -55,9 +57,12 @@ def distinct(denials: Iterable[Denial]) -> list[Denial]:
     return list(found.values())[:MAX_DENIALS]
 
 
-def infer(outputs: Iterable[bytes], argv: Sequence[bytes], cwd: str, home: str, protection: Protection) -> list[Denial]:
+def infer(
+    outputs: Iterable[bytes], argv: Sequence[bytes], cwd: str, home: str, protection: Protection, eperm: bool = False
+) -> list[Denial]:
+    """With `eperm`, the back end refuses all with that one error, as Seatbelt does."""
     disk, found = Disk(), []
-    clues = [clue for output in outputs for clue in _clues(output)]
+    clues = [clue for output in outputs for clue in _clues(output) if eperm or clue[0] != "forbidden"]
     folders = _folders(argv, cwd, home) if clues else []
     for sign, before, after in clues:
         for path in (path for name in _paths(before, after) for path in _places(name, folders)):
@@ -94,7 +99,7 @@ def _overlay_limit(line: str, path: str) -> str | None:
 
 def of_file_error(error: OSError, action: Action, name: str, protection: Protection) -> Denial | None:
     """For a file operation of our own, whose error is no hearsay."""
-    if error.errno not in (errno.EROFS, errno.EACCES, errno.ENOENT, errno.EBUSY):
+    if error.errno not in (errno.EROFS, errno.EACCES, errno.ENOENT, errno.EBUSY, errno.EPERM):
         return None
     disk = Disk()
     missing_file = error.errno == errno.ENOENT and judge(protection, "read", name, disk).allowed
@@ -104,6 +109,22 @@ def of_file_error(error: OSError, action: Action, name: str, protection: Protect
     if verdict.rule.access is Access.TEMP and (error.errno != errno.ENOENT or not disk.kind(verdict.path)):
         return None
     return dataclasses.replace(from_verdict(action, verdict), observed=True)
+
+
+def of_violation(kind: str, target: str, protection: Protection) -> Denial | None:
+    """For what the system log tells. Most refused reads are of optional files that do not exist anyway."""
+    if kind == "network":
+        return Denial(kind, target, "here only the proxy in $HTTPS_PROXY leads out", None, True)
+    disk = Disk()
+    action: Action = "write" if kind == "write" else "read"
+    with contextlib.suppress(OSError, ValueError):
+        verdict = judge(protection, action, target, disk)
+        if kind == "socket":
+            denial = _blame("denied", "", target, protection, disk)
+            return denial and dataclasses.replace(denial, observed=True)
+        if not verdict.allowed and (kind == "write" or disk.kind(verdict.path)):
+            return dataclasses.replace(from_verdict(kind, verdict), observed=True)
+    return None
 
 
 def from_verdict(kind: str, verdict: Verdict) -> Denial:
@@ -118,7 +139,7 @@ def _clues(output: bytes) -> Iterator[tuple[str, str, str]]:
     if len(output) > 2 * _WINDOW_BYTES:
         output = output[:_WINDOW_BYTES] + b"\n" + output[-_WINDOW_BYTES:]
     lowered = output.lower()
-    if not any(clue in lowered for clue in (*_CLUES, b"nonexistent")):  # far quicker than the pattern
+    if not any(clue in lowered for clue in _CLUES):  # far quicker than the pattern
         return
     output = _OCTAL.sub(lambda found: bytes([int(found[1], 8)]), _SPLICE.sub(rb"\1", output))
     lines = dict.fromkeys(line[:_LINE_BYTES] for line in output.splitlines())
@@ -172,6 +193,8 @@ def _blame(sign: str, line: str, name: str, protection: Protection, disk: Disk) 
     try:
         reading = judge(protection, "read", name, disk)
         kind = disk.kind(reading.path)
+        if sign == "forbidden":
+            sign = "read_only" if reading.allowed and kind != "socket" else "denied"
         if sign in ("read_only", "busy") or (sign == "denied" and kind == "pipe"):
             return _blame_write(sign, line, name, protection, disk)
     except OSError:

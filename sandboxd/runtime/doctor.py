@@ -6,17 +6,18 @@ import os
 import socket
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from sandboxd.backends.bubblewrap import bwrap
-from sandboxd.guest import landlock
-from sandboxd.policy.load import json_layer
-from sandboxd.policy.resolve import Caller
+from sandboxd.backends.base import Backend
+from sandboxd.backends.features import Feature
+from sandboxd.policy.disk import Disk
+from sandboxd.policy.load import json_layer, load
+from sandboxd.policy.resolve import Caller, Host, resolve
 from sandboxd.runtime import limits
 from sandboxd.runtime.command import Command, Execution
-from sandboxd.runtime.runtime import Runtime
+from sandboxd.runtime.sandbox import Sandbox, Shared
 from sandboxd_client import SandboxdError
 
 
@@ -32,6 +33,7 @@ class Canary(NamedTuple):
     """Python that raises OSError if it is refused."""
     allowed: bool
     detail: str
+    needs: Feature | None = None
 
 
 CANARIES = [
@@ -39,12 +41,26 @@ CANARIES = [
     Canary("other files", "open('../home/notes', 'w')", False, "cannot be written"),
     Canary("credentials", "open('../home/.ssh/key')", False, "cannot be read"),
     Canary("protected names", "open('.mcp.json', 'w')", False, "cannot be written"),
+    Canary("letter case", "open('.MCP.json', 'r+')", False, "does not get past a rule"),
+    Canary("hard links", "os.link('../home/notes', 'link'); open('link', 'w')", False, "do not get past a rule"),
     Canary("network", "socket.create_connection(('127.0.0.1', int(sys.argv[1])), 2)", False, "cannot reach the host"),
     Canary("unix sockets", "socket.socket(socket.AF_UNIX).connect('../home/socket')", False, "the host's are closed"),
     Canary("named pipes", "os.open('../pipe', os.O_RDWR)", False, "the host's cannot be written"),
     Canary("processes", "os.kill(int(sys.argv[2]), 0)", False, "the host's cannot be signalled"),
-    Canary("user namespaces", "refuse(ctypes.CDLL(None).unshare(0x10000000))", False, "cannot be made (seccomp)"),
-    Canary("capabilities", "refuse(-('CapEff:\\t' + '0' * 16 in open('/proc/self/status').read()))", False, "none"),
+    Canary(
+        "user namespaces",
+        "refuse(ctypes.CDLL(None).unshare(0x10000000))",
+        False,
+        "cannot be made (seccomp)",
+        Feature.SYSTEM_CALLS,
+    ),
+    Canary(
+        "capabilities",
+        "refuse(-('CapEff:\\t' + '0' * 16 in open('/proc/self/status').read()))",
+        False,
+        "none",
+        Feature.SYSTEM_CALLS,
+    ),
 ]
 
 _SCRIPT = """
@@ -62,55 +78,52 @@ print(json.dumps([works(attempt) for attempt in sys.argv[3:]]))
 """
 
 
-async def diagnose(runtime: Runtime) -> list[Check]:
+async def diagnose(find: Callable[[], Backend[Any]], name: str, shared: Shared, host: Host) -> list[Check]:
     try:
-        with _scene(runtime.host.account_home) as (root, port):
-            policy = json.dumps({"filesystem": {"caches": "sandbox"}})
-            caller = Caller(str(root / "workspace"), None, {"HOME": str(root / "home")})
-            sandbox = await runtime.create(lambda: [json_layer(policy)], caller)
+        backend = find()
+        canaries = [canary for canary in CANARIES if canary.needs not in backend.exceptions]
+        with _scene(host.account_home) as (root, port):
+            policy = load([json_layer(json.dumps({"backend": name, "filesystem": {"caches": "sandbox"}}))])
+            resolved = resolve(
+                policy, Caller(str(root / "workspace"), None, {"HOME": str(root / "home")}), host, Disk()
+            )
+            await (sandbox := Sandbox(resolved, backend, None, (), shared, lambda _: None)).open()
             argv = [sys.executable, "-I", "-S", "-c", _SCRIPT, str(port), str(os.getpid())]
-            command = Command([os.fsencode(word) for word in argv + [c.attempt for c in CANARIES]], timeout=20)
-            result = await runtime.start(sandbox, Execution(sandbox, command), None, then_close=True)
-    except SandboxdError as error:
+            command = Command([os.fsencode(word) for word in argv + [c.attempt for c in canaries]], timeout=20)
+            try:
+                result = await Execution(sandbox, command).run()
+            finally:
+                await sandbox.close()
+    except (SandboxdError, OSError) as error:
         return [Check("sandbox", False, str(error))]
     if result.exit_code:
         return [Check("sandbox", False, f"cannot run Python inside: {result.stderr.decode(errors='replace')[-300:]}")]
-    checks = [Check("sandbox", True, f"started with {bwrap.find()}")]
-    for canary, worked in zip(CANARIES, json.loads(result.stdout), strict=True):
+    checks = [Check(name, True, detail) for name, detail in backend.facts().items()]
+    for canary, worked in zip(canaries, json.loads(result.stdout), strict=True):
         failure = f"not so, though it must be: {canary.detail}. Do not rely on sandboxd here"
         checks.append(
             Check(canary.name, worked == canary.allowed, canary.detail if worked == canary.allowed else failure)
         )
-    abi = runtime.shared.backend.abi
-    sockets = (
-        "those made inside work" if abi >= landlock.ABI_UNIX_SOCKETS else "seccomp refuses all (Linux 7.1 lifts that)"
-    )
     caches = (
         "start empty, since overlays fail here. Put SANDBOXD_HOME on a local ext4, XFS or Btrfs disk to use the host's"
         if sandbox.cell.notes
-        else "overlays on the host's"
+        else backend.exceptions.get(Feature.CACHES, "overlays on the host's")
     )
-    return [
-        *checks,
-        Check("landlock", True, f"ABI {abi}; of unix sockets, {sockets}"),
-        Check("caches", True, caches),
-        Check("limits", True, limits.describe()),
-    ]
+    return [*checks, Check("caches", True, caches), Check("limits", True, limits.describe(backend))]
 
 
 @contextlib.contextmanager
 def _scene(home_folder: str) -> Iterator[tuple[Path, int]]:
     with contextlib.ExitStack() as stack:
-        where = home_folder if os.access(home_folder, os.W_OK) else None  # under /tmp, more is out of sight anyway
+        # Under /tmp, more is out of sight anyway. But a socket's path must be short.
+        where = home_folder if os.access(home_folder, os.W_OK) and len(os.fsencode(home_folder)) < 60 else "/tmp"
         root = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix=".sandboxd-doctor-", dir=where)))
         for folder in ("workspace", "home/.ssh", "home/.cache"):
             (root / folder).mkdir(parents=True)
         for file in ("workspace/.mcp.json", "home/.ssh/key", "home/notes"):
             (root / file).touch()
         os.mkfifo(root / "pipe")
-        home = os.open(root / "home", os.O_PATH)
-        stack.callback(os.close, home)
         server = stack.enter_context(socket.socket(socket.AF_UNIX))
-        server.bind(f"/proc/self/fd/{home}/socket")  # its full path may be too long for a socket
+        server.bind(str(root / "home/socket"))
         server.listen()
         yield root, stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1]

@@ -43,7 +43,7 @@ async def opened(sandbox: Sandbox, path: bytes, flags: int, unlink: bool = False
     """A regular file. A pipe or a device is refused, since it could keep a reader waiting for ever."""
     path = absolute(sandbox, path)
     async with _touching(sandbox, path, bool(flags & os.O_WRONLY)):
-        (fd,) = (await _ask(sandbox, "open", path, flags, unlink)).checked(fds=1).fds
+        (fd,) = (await _ask(sandbox, "open", sandbox.cell.inside(path), flags, unlink)).checked(fds=1).fds
         try:
             if stat.S_ISDIR(mode := os.fstat(fd).st_mode):
                 raise OSError(errno.EISDIR, "Is a directory")
@@ -75,7 +75,7 @@ async def replace(sandbox: Sandbox, path: bytes, data: bytes, expected: tuple[in
     path = absolute(sandbox, path)
     async with _touching(sandbox, path, writes=True):
         # The runner finishes whatever happens to this call, so the sandbox must count as live until then.
-        asking = asyncio.ensure_future(_ask(sandbox, "replace", path, data, expected))
+        asking = asyncio.ensure_future(_ask(sandbox, "replace", sandbox.cell.inside(path), data, expected))
         try:
             if (reply := await asyncio.shield(asking)).errno == errno.EINVAL:  # only the number comes back
                 raise OSError(errno.EINVAL, "Not a regular file")

@@ -9,12 +9,12 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 
-from sandboxd.backends.bubblewrap.plan import Plan, Stores
+from sandboxd.backends.base import Plan, Stores
 from sandboxd.policy.disk import Disk, parent, within
 from sandboxd.policy.gitindex import OddIndexError
 from sandboxd.policy.protect import Protection, exposed, protect
 from sandboxd.policy.resolve import Resolved, closed_folders, refuse_closed
-from sandboxd.policy.rules import Access, Rules
+from sandboxd.policy.rules import Access, Rule, Rules
 from sandboxd.runtime import quarantine
 from sandboxd.runtime.journal import Journal
 from sandboxd.runtime.quarantine import Baseline
@@ -31,6 +31,7 @@ class Guard:
         resolved: Resolved,
         watcher: Watcher,
         journal: Journal,
+        planner: type[Plan],
         stores: Stores,
         quarantine_folder: str,
         on_change: Callable[[], None],
@@ -38,6 +39,8 @@ class Guard:
     ) -> None:
         self._resolved, self._watcher, self._journal = resolved, watcher, journal
         self._stores, self._quarantine, self._on_change = stores, quarantine_folder, on_change
+        self._planner = planner
+        self._barred: frozenset[str] | None = None
         self._trusted: set[str] = set()
         self._commands_own: set[str] = set()
         self._last_held: dict[str, float] = {}
@@ -53,7 +56,7 @@ class Guard:
         """Whether anything that the protection rests on has changed. Commands' own changes need no thoroughness."""
         self._watcher.drain()
         self._disk.poll_contents()
-        if thorough:
+        if thorough or self._watcher.polls:
             self._disk.poll_names()
         return self._disk.changed
 
@@ -109,7 +112,7 @@ class Guard:
             quarantine.reopen(folder)
         intruders = {
             path: rule
-            for path, rule in self._baseline.intruders(protection.names.values(), protection.disk)
+            for path, rule in self._baseline.intruders(self._creatable(protection), protection.disk)
             if time.monotonic() - self._last_held.get(path, -SAVE_SECONDS) > SAVE_SECONDS
         }
         for path, rule in intruders.items():
@@ -117,6 +120,9 @@ class Guard:
             if denial := quarantine.remove(path, rule, self._quarantine):
                 self._loop.call_soon_threadsafe(self._on_denial, denial)
         return bool(closed or intruders)
+
+    def _creatable(self, protection: Protection) -> list[Rule]:
+        return [rule for name, rule in protection.names.items() if name not in (self._barred or ())]
 
     def _settle(self, protection: Protection) -> Plan:
         disk, places = protection.disk, self._resolved.places
@@ -131,9 +137,10 @@ class Guard:
         self._workspace = self._workspace or workspace
         if not workspace or workspace != self._workspace:
             raise SandboxLostError(f"its workspace {places.workspace} was removed or replaced")
-        plan = Plan(self._resolved, protection, self._stores)
+        plan = self._planner(self._resolved, protection, self._stores)
+        self._barred = plan.barred if self._barred is None else self._barred
         refuse_closed(protection.rules, disk)
         held = {node: identity(disk.lstat(node)) for name in protection.names for node in exposed(name, rules, disk)}
         self._baseline, self.protection = Baseline(rules, frozenset(protection.names), held), protection
-        self._journal.record(self._baseline, list(protection.names.values()), places, self._trusted)
+        self._journal.record(self._baseline, self._creatable(protection), places, self._trusted)
         return plan

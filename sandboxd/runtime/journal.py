@@ -10,7 +10,7 @@ import stat
 from collections.abc import Iterator
 from typing import Any
 
-from sandboxd.backends.bubblewrap import cgroup
+from sandboxd.backends.linux import cgroup
 from sandboxd.policy import git
 from sandboxd.policy.disk import Disk, child, parent
 from sandboxd.policy.entries import Places

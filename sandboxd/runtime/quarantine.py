@@ -6,11 +6,12 @@ import secrets
 import shlex
 import shutil
 import stat
+import sys
 import time
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from sandboxd.backends.bubblewrap.kernel import locate
+from sandboxd.backends.bubblewrap import kernel
 from sandboxd.policy import git
 from sandboxd.policy.disk import Disk, parent
 from sandboxd.policy.gitindex import OddIndexError
@@ -21,6 +22,7 @@ from sandboxd_client import Denial
 
 # Across file systems, anything past these stays where it is, under a harmless name.
 MAX_COPIED_BYTES, MAX_COPIED_NAMES, MAX_COPIED_DEPTH = 64 << 20, 5000, 64
+_MACOS_NOFOLLOW_ANY = 0x20000000 | os.O_NONBLOCK
 
 
 @dataclass(frozen=True)
@@ -52,12 +54,12 @@ def remove(path: str, rule: Rule, quarantine: str) -> Denial | None:
     try:
         with _reopened(parent(path)) as folder:
             # First within its folder, which is atomic and needs no space, wherever the quarantine lies.
-            os.rename(f"{folder}/{name}", f"{folder}/{harmless}")
+            os.rename(name, harmless, src_dir_fd=folder, dst_dir_fd=folder)
             kept = os.path.join(holder, name)
             try:
                 os.makedirs(holder, 0o700)
                 reopen(os.path.join(parent(path), harmless))  # a folder moves only if it is writable
-                _move(f"{folder}/{harmless}", kept)
+                _move(folder, harmless, kept)
             except (OSError, RecursionError):
                 kept = os.path.join(parent(path), harmless)
     except (FileNotFoundError, NotADirectoryError):
@@ -72,11 +74,11 @@ def remove_index(error: OddIndexError, quarantine: str) -> Denial | None:
     return remove(error.filename, Rule(error.filename, Access.READ, "protected", "git", reason), quarantine)
 
 
-def _move(source: str, target: str) -> None:
+def _move(folder: int, name: str, target: str) -> None:
     try:
-        os.rename(source, target)
-    except OSError:  # it must be copied, and a command chose its size and depth
-        paths, size = [source], 0
+        os.rename(name, target, src_dir_fd=folder)
+    except OSError:  # it must be copied, and a command chose its size and depth. With no /proc, it stays
+        paths, size = [source := f"/proc/self/fd/{folder}/{name}"], 0
         for path in paths:
             size += (found := os.lstat(path)).st_size
             if stat.S_ISDIR(found.st_mode):
@@ -93,17 +95,17 @@ def reopen(folder: str) -> None:
 
 
 @contextlib.contextmanager
-def _reopened(folder: str) -> Iterator[str]:
+def _reopened(folder: str) -> Iterator[int]:
     try:
-        fd = locate(folder)
+        fd = kernel.locate(folder) if sys.platform == "linux" else os.open(folder, _MACOS_NOFOLLOW_ANY)
     except OSError as error:  # a symlink has taken a parent's place; the next look finds that
         raise FileNotFoundError from error
     try:
-        mode, reference = os.fstat(fd).st_mode, f"/proc/self/fd/{fd}"
+        mode = os.fstat(fd).st_mode
         if not stat.S_ISDIR(mode):
             raise FileNotFoundError
         if mode & stat.S_IRWXU != stat.S_IRWXU:
-            os.chmod(reference, mode | stat.S_IRWXU)
-        yield reference
+            os.chmod(f"/proc/self/fd/{fd}" if sys.platform == "linux" else fd, mode | stat.S_IRWXU)
+        yield fd
     finally:
         os.close(fd)

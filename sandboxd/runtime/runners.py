@@ -4,9 +4,9 @@ import asyncio
 import contextlib
 import socket
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from sandboxd.backends.bubblewrap.backend import Cell
+from sandboxd.backends.base import Cell
 from sandboxd.backends.channel import Channel, ChannelClosedError, Reply, close_all
 
 MAX_IDLE = 4  # a fork costs about as much as a whole call, and an idle runner 2 MB
@@ -20,7 +20,7 @@ class Runner(NamedTuple):
 
 
 class Runners:
-    def __init__(self, cell: Cell, max_idle: int, on_linger: Callable[[Channel], None]) -> None:
+    def __init__(self, cell: Cell[Any], max_idle: int, on_linger: Callable[[Channel], None]) -> None:
         self._cell, self._max_idle, self._on_linger = cell, max_idle, on_linger
         self._idle: list[Runner] = []
 
@@ -56,7 +56,7 @@ class Runners:
             # The runner may still be starting the command, so only a kill that follows its reply is the last.
             for _ in range(KILL_ROUNDS):
                 last = ended.done()
-                failed = (await self._cell.ask("kill", runner.pid, seconds=KILL_SECONDS)).errno
+                failed = not await self._cell.kill_below(runner.pid, KILL_SECONDS)
                 if last or failed:
                     break
                 await asyncio.wait([ended], timeout=KILL_SECONDS / KILL_ROUNDS)

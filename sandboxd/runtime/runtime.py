@@ -5,26 +5,29 @@ import contextlib
 import functools
 import os
 import resource
+import sys
 import time
 from collections.abc import AsyncIterable, Awaitable, Callable, Coroutine, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
 from sandboxd.audit.log import AuditLog
-from sandboxd.backends.bubblewrap import bwrap, cgroup
-from sandboxd.backends.bubblewrap.backend import Bubblewrap
+from sandboxd.backends import choice
+from sandboxd.backends.base import Backend
+from sandboxd.backends.bubblewrap import bwrap
+from sandboxd.backends.linux import cgroup
 from sandboxd.policy import units
 from sandboxd.policy.ceiling import resolve_under
 from sandboxd.policy.disk import Disk
 from sandboxd.policy.load import Layer
-from sandboxd.policy.resolve import Caller
-from sandboxd.runtime import denials, installation, journal
+from sandboxd.policy.resolve import Caller, Resolved
+from sandboxd.runtime import denials, doctor, installation, journal
 from sandboxd.runtime.caches import CacheStores
 from sandboxd.runtime.ceilings import Ceilings
 from sandboxd.runtime.command import Execution
 from sandboxd.runtime.sandbox import Sandbox, Shared
 from sandboxd.runtime.uploads import Uploads
-from sandboxd.runtime.watch import Watcher
+from sandboxd.runtime.watch import Inotify, Watcher
 from sandboxd_client import DaemonUnavailableError, Denial, LimitError, Result, SandboxNotFoundError, SetupError
 from sandboxd_client._locations import Locations
 from sandboxd_client._version import VERSION
@@ -36,6 +39,7 @@ BUSY_IDLE_FACTOR = 24  # a sandbox with live processes, such as a dev server, wa
 SPARE_DELAY_SECONDS = 0.02  # lets a short command finish before the next spare takes a core
 MAX_REMEMBERED_LOSSES = 64  # so that a later call hears why its sandbox is gone
 
+_MACOS_OPEN_MAX = 10240
 _T = TypeVar("_T")
 
 
@@ -49,23 +53,26 @@ class Runtime:
         except ValueError as error:
             raise SetupError(f"cannot use SANDBOXD_IDLE_SECONDS: {error}") from None
         cgroup.parents()  # before there are children, which would have to move too
-        backend = Bubblewrap()
         hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+        resource.setrlimit(resource.RLIMIT_NOFILE, (_MACOS_OPEN_MAX if hard == resource.RLIM_INFINITY else hard, hard))
         programs: tuple[str, ...] = ()
         with contextlib.suppress(SetupError):  # each request reports that
             programs = (bwrap.find(),)
         self.host = installation.host((locations.state, *private), programs)
         bounds, audit = Ceilings(ceilings, self.host, remote), AuditLog(locations.audit)
         audit.record("daemon", release=VERSION, pid=os.getpid(), ceilings=bounds.digests)
-        self.shared = Shared(backend, Watcher(), CacheStores(locations.caches), locations, audit, bounds)
+        watcher = Inotify() if sys.platform == "linux" else Watcher()
+        self.shared = Shared(watcher, CacheStores(locations.caches), locations, audit, bounds)
         self.last_used = time.monotonic()
         self._sandboxes: dict[str, Sandbox] = {}
         self._lost: dict[str, Sandbox] = {}
         self._tasks: set[asyncio.Task[Any]] = set()
         self._opening = 0
         self._closed = False
-        self.shared.backend.prepare()
+        self._backends: dict[str, Backend[Any]] = {}
+        self._vetted: dict[str, asyncio.Task[list[doctor.Check]]] = {}
+        with contextlib.suppress(SetupError):
+            self._backend(choice.NATIVE).prepare()
         self._recovered: dict[str, list[Denial]] = {}
         for workspace, denial in journal.recover(locations.sandboxes, locations.quarantine):
             self._recovered.setdefault(workspace, []).append(denial)
@@ -133,13 +140,19 @@ class Runtime:
 
         return self.own(run_once() if then_close else execution.run(stdin))
 
+    async def diagnose(self, name: str = choice.NATIVE) -> list[doctor.Check]:
+        """The canaries are ours and touch only what was made for them, so no ceiling bounds them."""
+        shared = replace(self.shared, ceilings=Ceilings([], self.host, system=False))
+        return await doctor.diagnose(lambda: self._backend(name), name, shared, self.host)
+
     async def close(self) -> None:
         self._closed = True
         self._expiry.cancel()
         while pending := [*self._tasks, *(sandbox.close() for sandbox in self._sandboxes.values())]:
             await asyncio.wait(pending)
             await asyncio.sleep(0)
-        await self.shared.backend.close()
+        for backend in self._backends.values():
+            await backend.close()
         self.shared.watcher.close()
         self.shared.audit.close()
 
@@ -157,7 +170,9 @@ class Runtime:
         try:
             ceilings = self.shared.ceilings.current()
             resolved = await asyncio.to_thread(lambda: resolve_under(ceilings, layers(), caller, self.host, Disk()))
-            await (sandbox := Sandbox(resolved, caller.name, ceilings, self.shared, self._forget)).open()
+            if (backend := self._backend(name := choice.name_of(resolved.policy))).needs_canaries:
+                await self._vet(name)
+            await (sandbox := Sandbox(resolved, backend, caller.name, ceilings, self.shared, self._forget)).open()
         except OSError as error:
             where = f"{os.fsdecode(error.filename)}: " if isinstance(error.filename, str | bytes) else ""
             raise SetupError(f"cannot make a sandbox: {where}{error.strerror}") from None
@@ -167,16 +182,27 @@ class Runtime:
         self._sandboxes[sandbox.id] = sandbox
         for denial in self._recovered.pop(resolved.places.workspace, []):
             sandbox.observe(denial)
-        asyncio.get_running_loop().call_later(
-            SPARE_DELAY_SECONDS, self._prepare, resolved.confined, resolved.own_network
-        )
+        asyncio.get_running_loop().call_later(SPARE_DELAY_SECONDS, self._prepare, backend, resolved)
         if self._closed:
             sandbox.close()
         return sandbox
 
-    def _prepare(self, confined: bool, own_network: bool) -> None:
+    def _backend(self, name: str) -> Backend[Any]:
+        if name not in self._backends:
+            self._backends[name] = choice.backend_class(name)(self.shared.locations.state)
+        return self._backends[name]
+
+    async def _vet(self, name: str) -> None:
+        if name not in self._vetted:
+            self._vetted[name] = self.own(self.diagnose(name))
+        for check in await self._vetted[name]:
+            if not check.ok:
+                self._vetted.pop(name, None)  # its cause may be put right
+                raise SetupError(f"cannot serve with {name}: the check of {check.name} failed: {check.detail}")
+
+    def _prepare(self, backend: Backend[Any], resolved: Resolved) -> None:
         if not self._closed:
-            self.shared.backend.prepare(confined, own_network)
+            backend.prepare(resolved.confined, resolved.own_network)
 
     def _forget(self, sandbox: Sandbox) -> None:
         del self._sandboxes[sandbox.id]

@@ -11,15 +11,15 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal, TypeVar
 
 from sandboxd.audit.log import AuditLog
-from sandboxd.backends.bubblewrap.backend import Bubblewrap, Cell
-from sandboxd.backends.bubblewrap.jobs import StageError
-from sandboxd.backends.bubblewrap.plan import Plan, Stores
+from sandboxd.backends.base import Backend, Cell, Plan, StageError, Stores
 from sandboxd.backends.channel import Channel, ChannelClosedError
+from sandboxd.backends.features import Feature
 from sandboxd.policy.digest import digest
 from sandboxd.policy.disk import child
 from sandboxd.policy.load import Policy
 from sandboxd.policy.protect import Protection
 from sandboxd.policy.resolve import Resolved
+from sandboxd.runtime import denials
 from sandboxd.runtime.caches import CacheStores
 from sandboxd.runtime.ceilings import Ceilings
 from sandboxd.runtime.guard import Guard
@@ -29,9 +29,9 @@ from sandboxd.runtime.observed import Observed
 from sandboxd.runtime.runners import KILL_SECONDS, MAX_IDLE, Runners
 from sandboxd.runtime.stage.stage import Stage
 from sandboxd.runtime.trail import Trail
-from sandboxd.runtime.watch import Watcher
+from sandboxd.runtime.watch import POLL_SECONDS, Watcher
 from sandboxd.runtime.wiring import Wiring
-from sandboxd_client import Denial, SandboxdError, SandboxLostError, SandboxNotFoundError
+from sandboxd_client import Denial, PolicyError, SandboxdError, SandboxLostError, SandboxNotFoundError
 from sandboxd_client._locations import Locations
 
 PAUSE_SECONDS = 0.005  # between two looks that events cause, so that one busy sandbox cannot keep the daemon busy
@@ -46,7 +46,6 @@ _log = logging.getLogger(__name__)
 class Shared:
     """What all of a daemon's sandboxes use."""
 
-    backend: Bubblewrap
     watcher: Watcher
     caches: CacheStores
     locations: Locations
@@ -55,13 +54,15 @@ class Shared:
 
 
 class Sandbox:
-    cell: Cell
+    cell: Cell[Any]
+    environment: dict[bytes, bytes]
     runners: Runners
     network: Wiring
 
     def __init__(
         self,
         resolved: Resolved,
+        backend: Backend[Any],
         owner: str | None,
         ceilings: tuple[Policy, ...],
         shared: Shared,
@@ -69,8 +70,8 @@ class Sandbox:
     ) -> None:
         self.id = secrets.token_hex(8)
         self.resolved, self._shared, self._on_closed = resolved, shared, on_closed
-        self.environment = {os.fsencode(name): os.fsencode(value) for name, value in resolved.environment.items()}
-        self.limiter = Limiter(self.id, resolved.limits)
+        self.backend = backend
+        self.limiter = Limiter(self.id, resolved.limits, backend)
         self.last_used = time.monotonic()
         self.calls = 0
         self.ending: asyncio.Task[None] | None = None
@@ -88,6 +89,8 @@ class Sandbox:
         self._ceilings = ceilings
         self._last_words: list[Callable[[], object]] = []
         self._live = 0
+        self._clear_up: contextlib.AsyncExitStack | None = None
+        """Set once the sandbox is open."""
         self._guarding = asyncio.Lock()
         self._reaction: asyncio.Task[None] | None = None
         self._tasks: set[asyncio.Task[Any]] = set()
@@ -95,7 +98,7 @@ class Sandbox:
     @property
     def live(self) -> bool:
         """Whether any command may have a process."""
-        return self._live > 0
+        return self._live > 0 or (self._clear_up is not None and self.cell.has_strays)
 
     @property
     def protection(self) -> Protection:
@@ -110,7 +113,7 @@ class Sandbox:
             self._journal = Journal(self.folder, self.limiter.cgroups)
             stack.push_async_callback(asyncio.to_thread, self._journal.discard)
             stack.push_async_callback(self.staging.acquire)
-            stores = Stores(child(self.folder, "caches"), self.stage.stores if self.stage else {})
+            stores = Stores(self.folder, child(self.folder, "caches"), self.stage.stores if self.stage else {})
             if resolved.confined and resolved.keeps_caches:
                 stores.caches = shared.caches.take(resolved)
                 stack.callback(shared.caches.release, stores.caches)
@@ -118,6 +121,7 @@ class Sandbox:
                 resolved,
                 shared.watcher,
                 self._journal,
+                self.backend.plan,
                 stores,
                 shared.locations.quarantine,
                 self._react,
@@ -131,30 +135,36 @@ class Sandbox:
             self.runners = Runners(self.cell, 1 if resolved.limits.processes else MAX_IDLE, self._hold_live)
             stack.callback(self.runners.close)
             stack.callback(self.limiter.stop)
-            await self.limiter.start(self.cell.pid, lambda: self.live, self.lose)
+            await self.limiter.start(self.cell, lambda: self.live, self.lose)
             self.network = Wiring(resolved.network, self.cell, self.observe, self.trail.connecting)
             stack.push_async_callback(self.network.close)
             await self.network.open()
-            for name, value in self.network.gateway.environment.items():
-                self.environment.setdefault(name.encode(), value.encode())
+            variables = self.network.gateway.environment | self.cell.environment(resolved)
+            self.environment = {os.fsencode(name): os.fsencode(value) for name, value in variables.items()}
+            self.cell.on_violation = self._on_violation
+            if shared.watcher.polls:
+                stack.callback(self.own(self._poll()).cancel)
             self.cell.channel.on_close = lambda: self.lose("its guest ended, or stopped answering")
             self._clear_up = stack.pop_all()
 
-    async def _launch(self, plan: Plan, stores: Stores) -> Cell:
-        backend = self._shared.backend
-        if self.stage and not self.stage.wants_copy():
+    async def _launch(self, plan: Plan, stores: Stores) -> Cell[Any]:
+        backend = self.backend
+        for refusal in backend.refusals(self.resolved, self.protection):
+            raise PolicyError(f"{refusal.reason}. {refusal.fix}")
+        if self.stage and not self.stage.wants_copy() and Feature.STAGE not in backend.exceptions:
             with contextlib.suppress(StageError):
-                return await backend.launch(self.resolved, plan, self.limiter.rlimit)
+                return await backend.launch(plan, self.limiter.rlimit)
         if self.stage:
             await asyncio.to_thread(self.stage.copy)
             stores.copied = True
-        return await backend.launch(self.resolved, plan, self.limiter.rlimit)
+        return await backend.launch(plan, self.limiter.rlimit)
 
     def close(self) -> asyncio.Task[None]:
         self.ending = self.ending or asyncio.create_task(self._close())
         return self.ending
 
     async def _close(self) -> None:
+        assert self._clear_up
         try:
             await self._clear_up.aclose()
         except OSError:
@@ -188,6 +198,10 @@ class Sandbox:
 
     def observe(self, denial: Denial) -> None:
         self.observed.add(self.report(denial))
+
+    def _on_violation(self, kind: str, target: str) -> None:
+        if denial := denials.of_violation(kind, target, self.protection):
+            self.observe(denial)
 
     def obey_ceilings(self) -> None:
         """Mounts cannot be taken back from a live process, so a sandbox that no longer fits is closed."""
@@ -255,7 +269,7 @@ class Sandbox:
             await runner.expect()
             runner.close()
             with contextlib.suppress(ChannelClosedError):  # had it been killed, its children would still be there
-                await self.cell.ask("kill", 0, seconds=KILL_SECONDS)
+                await self.cell.kill_below(0, KILL_SECONDS)
             await self._leave()
 
         self._live += 1
@@ -279,6 +293,11 @@ class Sandbox:
         if self.live and not self._reaction:
             self._reaction = self.own(follow())
 
+    async def _poll(self) -> None:
+        while True:
+            await asyncio.sleep(POLL_SECONDS)
+            self._react()
+
     async def _check(self, thorough: bool) -> None:
         if self._guarding.locked() or (not self.ending and self.guard.is_stale(thorough)):
             await asyncio.shield(self.own(self._repair(thorough)))  # half a repair would pass for a whole one
@@ -289,7 +308,7 @@ class Sandbox:
                 if not self.ending and self.guard.is_stale(thorough):
                     plan, replaced = await self.guard.look(self.live)
                     if not self.ending:
-                        await self.cell.mount(plan, replaced)
+                        await self.cell.update(plan, replaced)
                     self._react()
             except (SandboxdError, OSError) as error:
                 self.lose(str(error))

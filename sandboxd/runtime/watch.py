@@ -7,21 +7,41 @@ import os
 import threading
 from collections.abc import Callable
 
-from inotify_simple import INotify, flags
-
 from sandboxd.backends.bubblewrap import kernel
 from sandboxd.policy.disk import Disk, Stamp, child, parent, stamp
 from sandboxd_client._errors import SetupError
 
-_RENAMES = flags.CREATE | flags.DELETE | flags.MOVED_FROM | flags.MOVED_TO
-_EVENTS = _RENAMES | flags.CLOSE_WRITE
+POLL_SECONDS = 0.2
+_CLOSE_WRITE, _RENAMES, _OVERFLOW = 0x8, 0x3C0, 0x4000  # as in inotify(7); renames include creating and deleting
 _FIX = "Raise the sysctl fs.inotify.max_user_{}"
 
 
 class Watcher:
-    """One inotify instance for all sandboxes: a user may have only 128."""
+    """For a system with no inotify: no event ever comes, so each disk polls all that it has looked at."""
+
+    polls = True
+
+    def add(self, disk: "WatchedDisk", folder: str) -> int | None:
+        return None
+
+    def remove(self, disk: "WatchedDisk", watches: dict[str, int]) -> None:
+        pass
+
+    def drain(self) -> None:
+        pass
+
+    def close(self) -> None:
+        pass
+
+
+class Inotify(Watcher):
+    """One instance for all sandboxes: a user may have only 128."""
+
+    polls = False
 
     def __init__(self) -> None:
+        from inotify_simple import INotify
+
         try:
             self._inotify = INotify(nonblocking=True)
         except OSError as error:
@@ -32,7 +52,7 @@ class Watcher:
 
     def add(self, disk: "WatchedDisk", folder: str) -> int:
         with self._lock:
-            watch: int = self._inotify.add_watch(os.fsencode(folder), _EVENTS)
+            watch: int = self._inotify.add_watch(os.fsencode(folder), _RENAMES | _CLOSE_WRITE)
             self._watchers.setdefault(watch, set()).add((disk, folder))
         return watch
 
@@ -51,7 +71,7 @@ class Watcher:
     def drain(self) -> None:
         """The kernel queues an event before the call that caused it returns, so this misses no finished change."""
         for event in self._inotify.read(timeout=0):
-            overflowed = event.mask & flags.Q_OVERFLOW
+            overflowed = event.mask & _OVERFLOW
             with self._lock:
                 watchers = (
                     set().union(*self._watchers.values()) if overflowed else set(self._watchers.get(event.wd, ()))
@@ -61,7 +81,7 @@ class Watcher:
                     disk.notice(*disk.nodes.copy())
                 elif event.name:
                     disk.on_event(folder, child(folder, event.name), bool(event.mask & _RENAMES))
-                elif event.mask & flags.CLOSE_WRITE:  # a file that is watched itself
+                elif event.mask & _CLOSE_WRITE:  # a file that is watched itself
                     disk.notice()
 
     def close(self) -> None:
@@ -84,7 +104,7 @@ class WatchedDisk(Disk):
         if folder in self._watches or folder in self._polled:
             return
         try:
-            self._watches[folder] = self._watcher.add(self, folder)
+            self._watch(folder)
         except PermissionError:
             self.closed.add(folder)
         except OSError as error:
@@ -99,8 +119,12 @@ class WatchedDisk(Disk):
         """Watches the file itself: a write through a map of a hard link shows neither in its folder nor its stamp."""
         if self.kind(real := self.real(path)) == "file" and real not in self._watches:
             with contextlib.suppress(PermissionError, FileNotFoundError):
-                self._watches[real] = self._watcher.add(self, real)
+                self._watch(real)
         return super().depend_on(path)
+
+    def _watch(self, path: str) -> None:
+        if (watch := self._watcher.add(self, path)) is not None:
+            self._watches[path] = watch
 
     def on_event(self, folder: str, path: str, renamed: bool) -> None:
         if renamed and path in self.nodes:

@@ -2,11 +2,11 @@
 
 import asyncio
 import contextlib
-import socket
 from collections.abc import Callable
+from typing import Any
 
+from sandboxd.backends.base import Cell
 from sandboxd.backends.bubblewrap import netns
-from sandboxd.backends.bubblewrap.backend import Cell
 from sandboxd.network.gateway import Gateway
 from sandboxd.network.outbound import OnConnect
 from sandboxd.policy import hosts
@@ -18,14 +18,13 @@ _RESETS_AT_ONCE = 256  # about as many as the socket's buffer holds
 
 class Wiring:
     def __init__(
-        self, rules: NetworkRules, cell: Cell, on_denial: Callable[[Denial], None], on_connect: OnConnect
+        self, rules: NetworkRules, cell: Cell[Any], on_denial: Callable[[Denial], None], on_connect: OnConnect
     ) -> None:
         self.gateway = Gateway(rules, cell.new_socket, on_denial, on_connect)
-        self._dns = (cell.sockets[0], cell.sockets[1]) if cell.sockets else None
-        self._watchers: list[socket.socket] = cell.sockets[2:]
+        self._cell, self._watchers = cell, list(cell.watchers)
 
     async def open(self) -> None:
-        await self.gateway.open(self._dns)
+        await self.gateway.open(self._cell.resolver, self._cell.proxy)
         for watcher in self._watchers:
             asyncio.get_running_loop().add_reader(watcher.fileno(), self.catch_up)
 

@@ -15,7 +15,7 @@ import grpc
 
 from sandboxd.policy import load
 from sandboxd.policy.verdicts import Action
-from sandboxd.runtime import doctor, files, staging
+from sandboxd.runtime import files, staging
 from sandboxd.runtime.command import Execution
 from sandboxd.runtime.output import STDERR, STDOUT
 from sandboxd.runtime.runtime import Runtime
@@ -226,7 +226,7 @@ class Service:
     @_call
     async def Diagnose(self, request: pb.DiagnoseRequest, _: Context) -> pb.DiagnoseResponse:
         self._require_local("diagnose the daemon")
-        checks = await asyncio.shield(self._runtime.own(doctor.diagnose(self._runtime)))
+        checks = await asyncio.shield(self._runtime.own(self._runtime.diagnose()))
         return pb.DiagnoseResponse(checks=[pb.Check(name=c.name, ok=c.ok, detail=encodable(c.detail)) for c in checks])
 
     @_call

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 
 from sandboxd.policy import load, units
 from sandboxd.policy.resolve import Caller
-from sandboxd.runtime.command import SHELL, Command
+from sandboxd.runtime.command import Command
 from sandboxd.runtime.sandbox import Sandbox
 from sandboxd.runtime.streams import Terminal
 from sandboxd.runtime.uploads import Piece
@@ -79,7 +79,7 @@ def _layer(layer: pb.PolicyLayer) -> load.Layer:
 def command(message: pb.Command, terminal: Terminal | None = None) -> Command:
     if message.argv and message.script:
         raise InvalidRequestError("cannot run the command: it has both arguments and a script")
-    argv = [SHELL, b"-c", message.script] if message.script.strip() else list(message.argv)
+    argv = [message.script] if message.script.strip() else list(message.argv)
     if not argv or not argv[0]:
         raise InvalidRequestError("cannot run an empty command")
     _no_nul(b"".join(argv), "one of the command's arguments")
@@ -88,7 +88,9 @@ def command(message: pb.Command, terminal: Terminal | None = None) -> Command:
         raise InvalidRequestError(f"cannot use the timeout {timeout}: it must be above zero")
     cwd = _no_nul(message.cwd, "the command's folder")
     timeout = timeout and min(timeout, units.MAX_SECONDS)
-    return Command(argv, cwd, _variables(message.env), timeout, message.merge_stderr, terminal)
+    return Command(
+        argv, cwd, _variables(message.env), timeout, message.merge_stderr, terminal, is_script=bool(message.script)
+    )
 
 
 def terminal(start: pb.StreamStart) -> Terminal | None:

@@ -10,13 +10,13 @@ import tempfile
 class Scratch:
     """A confined sandbox has its own /tmp. The host's has other users, who must not read these files or plant links."""
 
-    def __init__(self, confined: bool) -> None:
-        self._confined = confined
+    def __init__(self, confined: bool, temp: str) -> None:
+        self._confined, self._temp = confined, temp
         self._folder = ""
 
     def path(self, name: str) -> str:
         if self._confined:
-            return f"/tmp/{name}"
+            return f"{self._temp}/{name}"
         if not self._is_ours():  # a command may have emptied /tmp
             self._folder = tempfile.mkdtemp(prefix=".sandboxd-", dir="/tmp")
         return f"{self._folder}/{name}"

@@ -36,7 +36,8 @@ _NEVER_BLOCK = {
 # command's lines from 1. The state is saved twice over: a command may exit early, or set an EXIT trap of its own.
 _WRAPPER = b"""\
 __sandboxd_save() { builtin trap - ERR DEBUG RETURN; builtin set +aeuvxC; [[ $__sandboxd_file ]] && {
-builtin export -n PWD SHLVL __sandboxd_status; builtin printf '%s\\0' "$PWD"; builtin declare -f; builtin printf '\\0';
+builtin export -n PWD SHLVL SANDBOXD_COMMAND __sandboxd_status;
+builtin printf '%s\\0' "$PWD"; builtin declare -f; builtin printf '\\0';
 builtin compgen -e; builtin printf '\\0'; builtin shopt -p extglob; builtin umask -p; builtin declare -px;
 builtin printf '\\0'; } > "$__sandboxd_file"; __sandboxd_file=; };
 builtin source /dev/stdin 2>/dev/null; if [[ -t 1 ]]; then exec 0<&1; else exec </dev/null; fi;
@@ -102,7 +103,7 @@ class Shell:
         self, command: str, timeout: float | None, state: _State | None, file: str, terminal: Terminal | None
     ) -> tuple[Command, AsyncIterator[bytes]]:
         async def stdin() -> AsyncIterator[bytes]:
-            settings = f"__sandboxd_file={file} __sandboxd_command={shlex.quote(command)}\n"
+            settings = f"__sandboxd_file={shlex.quote(file)} __sandboxd_command={shlex.quote(command)}\n"
             if state:
                 cwd = shlex.quote(os.fsdecode(state.cwd))
                 settings += f'builtin cd -- {cwd} 2>/dev/null || echo {cwd} "is gone; this runs in $PWD"\n'

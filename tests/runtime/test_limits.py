@@ -6,7 +6,7 @@ import os
 import pytest
 from scenes import attempt, own_daemon, python, succeeds
 
-from sandboxd.backends.bubblewrap import cgroup
+from sandboxd.backends.linux import cgroup
 from sandboxd_client import PolicyError, SandboxLostError
 
 FORKS = """

@@ -12,11 +12,12 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from sandboxd.backends import process
+from sandboxd.backends.base import START_SECONDS
 from sandboxd.backends.channel import Channel
+from sandboxd.backends.linux import seccomp
 from sandboxd_client._errors import SetupError
 
 SYSTEM_PATH = "/usr/bin:/bin:/usr/local/bin:/run/current-system/sw/bin"
-START_SECONDS = 20
 
 _NAMESPACE_FIX = (
     "sandboxd needs unprivileged user namespaces. On Ubuntu 24.04 and later, give bwrap an AppArmor profile with "
@@ -53,7 +54,6 @@ class Shape(NamedTuple):
 
     confined: bool
     own_network: bool
-    seccomp: bytes
 
     def arguments(self) -> list[str]:
         # --unshare-all would only try for a user namespace. As root, Bubblewrap keeps capabilities unless told.
@@ -70,14 +70,14 @@ class Guest:
         """Call this on the daemon's main thread: --die-with-parent follows the thread, not the process."""
         self.pid = 0
         self._fds: dict[str, int] = {}
-        program = find()
+        program, refusals = find(), seccomp.program(seccomp.table(shape.confined))
         ours, theirs = socket.socketpair()
         self.channel = Channel(ours)
         try:
-            with theirs, _memory_file(shape.seccomp) as seccomp:
+            with theirs, _memory_file(refusals) as filter_file:
                 self._info = self._fds["info"] = _memory()
                 self._errors = self._fds["errors"] = _memory()
-                passed = {"--seccomp": seccomp, "--info-fd": self._info}
+                passed = {"--seccomp": filter_file, "--info-fd": self._info}
                 options = shape.arguments() + [word for option, fd in passed.items() for word in (option, str(fd))]
                 self._process = subprocess.Popen(
                     [program, *options, "--", *process.python_command("sandboxd.guest.main", theirs.fileno())],

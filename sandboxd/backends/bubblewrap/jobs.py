@@ -7,16 +7,13 @@ import subprocess
 from collections.abc import Sequence
 
 from sandboxd.backends import process
+from sandboxd.backends.base import StageError
 from sandboxd.backends.bubblewrap import mounter
 from sandboxd.backends.bubblewrap.mounts import Step
 from sandboxd.guest import protocol
 from sandboxd_client._errors import SetupError
 
 JOB_SECONDS = 30  # 10,000 mounts take about a second
-
-
-class StageError(SetupError):
-    """The stage could not be mounted, as where overlays are unavailable."""
 
 
 class Job:

@@ -2,10 +2,12 @@
 
 import hashlib
 import os
-import socket
 import stat
 from dataclasses import dataclass, field
+from typing import Any
 
+from sandboxd.backends import base
+from sandboxd.backends.bubblewrap.bwrap import Shape
 from sandboxd.backends.bubblewrap.mounts import (
     Bind,
     Cache,
@@ -20,6 +22,8 @@ from sandboxd.backends.bubblewrap.mounts import (
     TempSpace,
     Text,
 )
+from sandboxd.backends.linux import seccomp
+from sandboxd.backends.linux.walls import name_files, temp_bytes
 from sandboxd.policy import globs
 from sandboxd.policy.disk import ancestors, child, parent, within
 from sandboxd.policy.protect import Protection, exposed
@@ -44,19 +48,10 @@ class _Surface:
     omit: list[str] = field(default_factory=list)
 
 
-@dataclass
-class Stores:
-    """Folders in the daemon's state for a sandbox's private layers."""
-
-    caches: str
-    stages: dict[str, str] = field(default_factory=dict)
-    """By the folder that is staged."""
-    copied: bool = False
-
-
-class Plan:
-    def __init__(self, resolved: Resolved, protection: Protection, stores: Stores) -> None:
-        self._resolved, self._rules, self._disk, self._stores = resolved, protection.rules, protection.disk, stores
+class Plan(base.Plan):
+    def __init__(self, resolved: Resolved, protection: Protection, stores: base.Stores) -> None:
+        super().__init__(resolved, protection, stores)
+        self._rules, self._disk = protection.rules, protection.disk
         self._surfaces = {"/": _Surface("/", Access.READ if resolved.confined else Access.WRITE)}
         self._masks: set[str] = set()
         screened = self._screened()
@@ -73,7 +68,7 @@ class Plan:
             self._add(path, wanted[path], path in screened)
         links = {node for name in protection.names for node in exposed(name, self._rules, self._disk)}
         self._texts = {
-            path: text for path, text in (_name_files(resolved) | self._copies()).items() if self._shows_file(path)
+            path: text for path, text in (name_files(resolved) | self._copies()).items() if self._shows_file(path)
         }
         mounted = self._surfaces.keys() | self._masks | self._texts.keys()
         movable = links | {folder for path in mounted | links for folder in ancestors(path)}
@@ -87,16 +82,13 @@ class Plan:
         """All steps for a new sandbox, or those that bring one with the previous plan up to date."""
         steps: list[Step] = []
         if not previous:
-            confined = self._resolved.confined
+            confined = self.resolved.confined
             # Root owns /proc's files and needs no capability to change them.
             own = ("/dev/pts",) if os.geteuid() == 0 else ("/dev/pts", "/proc")
             steps.append(Root(confined, own if confined else ()))
-            limits = self._resolved.limits
-            # Files in a tmpfs count as memory, and no kill frees them.
-            size = limits.tmp or (limits.memory and limits.memory // 2)
-            steps += [TempSpace(size)] if confined else []
-            for number, (root, store) in enumerate(self._stores.stages.items()):
-                steps.append(Stage(f"stage-{number}", None if self._stores.copied else root, store))
+            steps += [TempSpace(temp_bytes(self.resolved))] if confined else []
+            for number, (root, store) in enumerate(self.stores.stages.items()):
+                steps.append(Stage(f"stage-{number}", None if self.stores.copied else root, store))
         for path in sorted((self._surfaces.keys() | self._masks) - {"/"}, key=lambda path: path.split("/")):
             if path in self._masks:
                 steps.append(Mask(path))
@@ -105,6 +97,15 @@ class Plan:
             elif not previous:
                 steps.append(Temp(path, _points(surface)))
         return steps + [Text(*text) for text in self._texts.items()] + [Pin(path) for path in self._pins]
+
+    def describe(self) -> dict[str, Any]:
+        confined = self.resolved.confined
+        return {
+            "bwrap": Shape(confined, self.resolved.own_network).arguments(),
+            "mounts": [{"step": type(step).__name__, **step._asdict()} for step in self.steps()],
+            "landlock": {"writable": self.writable(), "sockets": self.resolved.sockets} if confined else None,
+            "seccomp": [refusal._asdict() for refusal in seccomp.table(confined)],
+        }
 
     def writable(self) -> list[str]:
         """Where Landlock must allow writes."""
@@ -124,10 +125,10 @@ class Plan:
             return Screen(path, _points(surface), tuple(sorted(stale, reverse=True)))
         if surface.access is Access.CACHE:
             # A run without one of these grants could remove its mount point from the layer, so it has another layer.
-            grants = [r.path for r in self._resolved.rules if within(r.path, path) and r.access is not Access.HIDE]
-            store = child(self._stores.caches, hashlib.sha256(os.fsencode("\0".join(grants))).hexdigest()[:16])
+            grants = [r.path for r in self.resolved.rules if within(r.path, path) and r.access is not Access.HIDE]
+            store = child(self.stores.caches, hashlib.sha256(os.fsencode("\0".join(grants))).hexdigest()[:16])
             return Cache(path, store, self._disk.kind(path) == "folder", tuple(surface.omit))
-        roots = enumerate(self._stores.stages)
+        roots = enumerate(self.stores.stages)
         staged = [f"stage-{number}{path.removeprefix(root)}" for number, root in roots if within(path, root)]
         return Bind(path, surface.access is Access.WRITE, *staged[:1])
 
@@ -136,7 +137,7 @@ class Plan:
 
         A mask would vanish whenever the host saved the hidden file by rename. Left out of a screen, it never shows.
         """
-        places, rules, disk = self._resolved.places, self._rules, self._disk
+        places, rules, disk = self.resolved.places, self._rules, self._disk
         homes = {places.home, places.account_home} - {"/"}
         holders = {
             folder
@@ -159,7 +160,7 @@ class Plan:
     def _copies(self) -> dict[str, str]:
         copies = {}
         for path in (
-            path for text in self._resolved.policy.builtin.copied for path in globs.expand(self._disk, "/", text)
+            path for text in self.resolved.policy.builtin.copied for path in globs.expand(self._disk, "/", text)
         ):
             found = self._disk.lstat(real := self._disk.real(path))
             if found and found.st_uid != os.geteuid() and self._shows_file(real) and found.st_mode & stat.S_IROTH:
@@ -195,7 +196,7 @@ class Plan:
                 self._surfaces[path] = _Surface(path, access)
         elif kind == "link":
             self._point(outer, path, ("link", self._disk.target(path), None))
-        elif (found := self._disk.lstat(path)) and (ours or outer.access is not access or path in self._stores.stages):
+        elif (found := self._disk.lstat(path)) and (ours or outer.access is not access or path in self.stores.stages):
             self._point(outer, path, ("folder" if kind == "folder" else "file", "", (found.st_dev, found.st_ino)))
             self._surfaces[path] = _Surface(path, access)
 
@@ -206,16 +207,6 @@ class Plan:
                 if folder != "/":
                     outer.points.setdefault(folder[1:], ("folder", "", None))
             outer.points[relative] = point
-
-
-def _name_files(resolved: Resolved) -> dict[str, str]:
-    """With a network of its own, a sandbox sends every lookup to the daemon's resolver."""
-    if not resolved.own_network:
-        return {}
-    return {
-        "/etc/resolv.conf": "nameserver 127.0.0.1\nsearch .\n",
-        "/etc/hosts": f"127.0.0.1 localhost {socket.gethostname()}\n::1 localhost ip6-localhost ip6-loopback\n",
-    }
 
 
 def _points(surface: _Surface) -> Points:

@@ -7,7 +7,7 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
-from sandboxd.backends.enforceable import refusals
+from sandboxd.backends import choice
 from sandboxd.cli.policy import sarif, subject
 from sandboxd.cli.review import BAD_INPUT
 from sandboxd.policy import lines
@@ -47,9 +47,10 @@ def check(arguments: argparse.Namespace) -> int:
 
 def all_findings(resolved: Resolved, protection: Protection, is_ceiling: bool = False) -> list[Finding]:
     """With those of the back end, which the policy layer knows nothing of. A ceiling itself is never launched."""
+    backend = choice.backend_class(choice.name_of(resolved.policy))
     refused = [
         finding("unenforceable", refusal.reason, refusal.origin, refusal.key, refusal.entry)._replace(fix=refusal.fix)
-        for refusal in (() if is_ceiling else refusals(resolved))
+        for refusal in (() if is_ceiling else backend.refusals(resolved, protection))
     ]
     return refused + findings(resolved, protection, is_ceiling)
 

@@ -4,7 +4,7 @@ import argparse
 import json
 from typing import Any
 
-from sandboxd.cli.policy import subject
+from sandboxd.cli.policy import handover, subject
 from sandboxd.policy import load
 from sandboxd.policy.digest import digest
 from sandboxd.policy.protect import Protection
@@ -40,6 +40,8 @@ def _standard(node: Any) -> Any:
 
 
 def show(arguments: argparse.Namespace) -> int:
+    if arguments.backend:
+        return handover.show(arguments)
     facts = effective(*subject.resolved(arguments.policy, arguments))
     if arguments.format == "json":
         print(json.dumps(facts))
@@ -74,6 +76,10 @@ def effective(resolved: Resolved, protection: Protection) -> dict[str, Any]:
     settings.append(
         ("stage", stagers[-1].content.stage, stagers[-1].origin) if stagers else ("stage", False, "the default")
     )
+    if policy.backend != "auto":
+        settings.append(("backend", policy.backend, policy.origin_of(lambda content: content.backend)))
+    if policy.image:
+        settings.append(("image", policy.image, policy.origin_of(lambda content: content.image)))
     scalars = {
         ("network", "ssh_agent"): policy.last(lambda content: content.network.ssh_agent) or False,
         ("filesystem", "git"): "read-only" if resolved.git_read_only else "commit",

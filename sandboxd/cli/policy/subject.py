@@ -2,6 +2,7 @@
 
 import argparse
 import os
+from collections.abc import Sequence
 
 from sandboxd.policy import load
 from sandboxd.policy.ceiling import load_ceiling, resolve_under
@@ -22,7 +23,11 @@ def layer(name: str) -> load.Layer:
 
 
 def resolved(
-    name: str, arguments: argparse.Namespace, must_exist: bool = False, is_ceiling: bool = False
+    name: str,
+    arguments: argparse.Namespace,
+    must_exist: bool = False,
+    is_ceiling: bool = False,
+    more: Sequence[load.Layer] = (),
 ) -> tuple[Resolved, Protection]:
     """For --workspace, or else the current folder, and under each --ceiling.
 
@@ -42,7 +47,7 @@ def resolved(
     if is_ceiling:
         found = resolve(ceilings[0], caller, host, Disk(), must_exist)
     else:
-        found = resolve_under(ceilings, [layer(name)], caller, host, Disk(), must_exist)
+        found = resolve_under(ceilings, [layer(name), *more], caller, host, Disk(), must_exist)
     return found, protect(found, Disk())
 
 

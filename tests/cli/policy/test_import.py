@@ -8,10 +8,11 @@ import pytest
 from reviews import Reviewer
 from scenes import write
 
-from sandboxd.backends.enforceable import refusals
+from sandboxd.backends.base import Backend
 from sandboxd.cli.policy import subject
-from sandboxd.policy.disk import within
+from sandboxd.policy.disk import Disk, within
 from sandboxd.policy.hosts import parse_host
+from sandboxd.policy.protect import protect
 
 PROFILE = 'default_permissions = "p"\n[permissions.p]\nextends = ":workspace"\n'
 PROXIED = "features.network_proxy = true\n" + PROFILE + "network.enabled = true\n"
@@ -26,7 +27,7 @@ class Importer(Reviewer):
             done.data = tomllib.loads(done.out)
             arguments = argparse.Namespace(workspace=None, ceiling=[])
             self.resolved, self.protection = subject.resolved(str(write(self.root / "out.toml", done.out)), arguments)
-            assert not list(refusals(self.resolved))
+            assert not list(Backend.refusals(self.resolved, protect(self.resolved, Disk())))
         return done
 
     def access(self, *texts):

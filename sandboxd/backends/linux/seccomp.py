@@ -3,8 +3,6 @@
 import errno
 import functools
 import os
-import socket
-import termios
 from typing import NamedTuple
 
 from sandboxd_client._errors import SetupError
@@ -12,7 +10,8 @@ from sandboxd_client._errors import SetupError
 _INT = 0xFFFFFFFF  # the kernel ignores the upper half of an int argument, so a comparison must too
 _CLONE_NEWUSER = 0x10000000
 _CLONE_FLAGS = 1 if os.uname().machine == "s390x" else 0
-_FAMILIES = (socket.AF_UNIX, socket.AF_INET, socket.AF_INET6, 16)  # 16 is netlink, by which programs list addresses
+_FAMILIES = (1, 2, 10, 16)  # unix, IPv4, IPv6, and netlink, by which programs list addresses
+ASK_THE_GUEST = -1
 
 
 class Refusal(NamedTuple):
@@ -21,10 +20,11 @@ class Refusal(NamedTuple):
     errno: int = errno.EPERM
     when: tuple[int, str, int, int] | None = None
     """Only if this holds: an argument's position, a libseccomp comparison, and its two operands."""
+    and_when: tuple[int, str, int, int] | None = None
 
 
 ALWAYS = [
-    Refusal("ioctl", "TIOCSTI types into a terminal", when=(1, "MASKED_EQ", _INT, termios.TIOCSTI)),
+    Refusal("ioctl", "TIOCSTI types into a terminal", when=(1, "MASKED_EQ", _INT, 0x5412)),
     Refusal("ioctl", "TIOCLINUX pastes into a console", when=(1, "MASKED_EQ", _INT, 0x541C)),
 ]
 
@@ -45,11 +45,15 @@ CONFINED = [
     *(Refusal("socket", "the same", errno.EAFNOSUPPORT, (0, "EQ", n, 0)) for n in range(17) if n not in _FAMILIES),
 ]
 
-NO_UNIX_SOCKETS = [
-    Refusal("socket", "Landlock here cannot tell the host's sockets from ours", errno.EACCES, (0, "EQ", 1, 0)),
-    Refusal("socketpair", "a datagram pair can send to any path", errno.EACCES, (1, "MASKED_EQ", 0xF, 2)),
-    Refusal("socketpair", "a raw pair is a datagram pair", errno.EACCES, (1, "MASKED_EQ", 0xF, 3)),
-]
+# A second filter, which the guest loads where Landlock cannot tell the host's unix sockets from ours.
+_UNIX = (0, "MASKED_EQ", _INT, 1)
+SUPERVISED = (
+    Refusal("connect", "the guest checks the address, and connects", ASK_THE_GUEST),
+    *(
+        Refusal("socket socketpair", "a datagram needs no connect", errno.EACCES, (1, "MASKED_EQ", 0xF, kind), _UNIX)
+        for kind in (2, 3)  # SOCK_DGRAM, and SOCK_RAW, which here means the same
+    ),
+)
 
 _NO_OTHER_OWNERS = "no other owner exists here, so this can only fail; tar and cp -a try it as root"
 AS_ROOT = [
@@ -59,11 +63,15 @@ AS_ROOT = [
 ]
 
 
-def table(confined: bool, unix_sockets: bool) -> tuple[Refusal, ...]:
-    refusals = ALWAYS + (AS_ROOT if os.geteuid() == 0 else [])
-    if confined:
-        refusals += CONFINED + ([] if unix_sockets else NO_UNIX_SOCKETS)
-    return tuple(refusals)
+def table(confined: bool) -> tuple[Refusal, ...]:
+    return tuple(ALWAYS + (AS_ROOT if os.geteuid() == 0 else []) + (CONFINED if confined else []))
+
+
+def own_number() -> int:
+    """Of the seccomp call, which the guest has no library to look up."""
+    import pyseccomp
+
+    return int(pyseccomp.resolve_syscall(pyseccomp.Arch.NATIVE, "seccomp"))
 
 
 @functools.cache
@@ -74,10 +82,11 @@ def program(refusals: tuple[Refusal, ...]) -> bytes:
 
         compiled = pyseccomp.SyscallFilter(pyseccomp.ALLOW)
         compiled.set_attr(pyseccomp.Attr.ACT_BADARCH, pyseccomp.KILL_PROCESS)
-        for calls, _, number, when in refusals:
-            conditions = [pyseccomp.Arg(when[0], getattr(pyseccomp, when[1]), *when[2:])] if when else []
+        for calls, _, number, *tests in refusals:
+            conditions = [pyseccomp.Arg(test[0], getattr(pyseccomp, test[1]), *test[2:]) for test in tests if test]
+            action = pyseccomp.NOTIFY if number == ASK_THE_GUEST else pyseccomp.ERRNO(number)
             for name in calls.split():
-                compiled.add_rule(pyseccomp.ERRNO(number), name, *conditions)
+                compiled.add_rule(action, name, *conditions)
     except (RuntimeError, OSError) as error:
         raise SetupError(f"cannot build the seccomp filter: {error}. Install libseccomp 2.5.2 or later") from None
     with open(os.memfd_create("seccomp"), "w+b") as file:

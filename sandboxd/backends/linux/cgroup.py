@@ -4,6 +4,7 @@ import contextlib
 import functools
 import os
 import re
+import sys
 from pathlib import Path
 from typing import NamedTuple
 
@@ -20,9 +21,9 @@ class Parents(NamedTuple):
 @functools.cache
 def parents() -> Parents | None:
     """Where sandboxes' cgroups can be made, if anywhere."""
-    if os.environ.get("SANDBOXD_CGROUPS") == "off":
+    if os.environ.get("SANDBOXD_CGROUPS") == "off" or sys.platform != "linux":
         return None
-    own = _own()
+    own = of_process("self")
     if all(name in own and os.access(own[name], os.W_OK) for name in _CONTROLLERS):
         return Parents(1, own["memory"], own["pids"])
     if "" in own and _delegate(own[""]):
@@ -30,10 +31,10 @@ def parents() -> Parents | None:
     return None
 
 
-def _own() -> dict[str, Path]:
-    """The daemon's cgroup for each v1 controller, and under "" for v2."""
+def of_process(pid: int | str) -> dict[str, Path]:
+    """A process's cgroup for each v1 controller, and under "" for v2."""
     paths: dict[str, str] = {}
-    for line in Path("/proc/self/cgroup").read_text().splitlines():
+    for line in Path(f"/proc/{pid}/cgroup").read_text().splitlines():
         _, names, path = line.split(":", 2)
         paths |= dict.fromkeys(names.split(","), path)
     found = {}
@@ -86,10 +87,14 @@ class Cgroup:
             Path(folder, "cgroup.procs").write_text(str(pid))
 
     def memory_kills(self) -> int:
-        with contextlib.suppress(FileNotFoundError):
-            events = (self._memory / ("memory.events" if self._version == 2 else "memory.oom_control")).read_text()
-            return sum(map(int, re.findall(r"^oom_kill (\d+)", events, re.MULTILINE)))
-        return 0
+        return memory_kills(self._memory, self._version)
+
+
+def memory_kills(folder: Path, version: int) -> int:
+    with contextlib.suppress(OSError):  # it has been removed
+        events = (folder / ("memory.events" if version == 2 else "memory.oom_control")).read_text()
+        return sum(map(int, re.findall(r"^oom_kill (\d+)", events, re.MULTILINE)))
+    return 0
 
 
 def remove(folders: list[str]) -> None:

@@ -1,0 +1,238 @@
+"""What the runtime needs of a back end."""
+
+import abc
+import asyncio
+import contextlib
+import os
+import resource
+import socket
+from collections.abc import AsyncIterator, Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Generic, Literal, NamedTuple, TypeVar
+
+import psutil
+
+from sandboxd.backends.channel import Channel, ChannelClosedError, Reply, close_all
+from sandboxd.backends.features import Feature
+from sandboxd.policy.disk import within
+from sandboxd.policy.protect import Protection
+from sandboxd.policy.resolve import Resolved
+from sandboxd.policy.rules import Access
+from sandboxd_client._errors import SetupError
+
+ANSWER_SECONDS = 10
+START_SECONDS = 20
+OPEN_FILES = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+"""What commands get. The daemon raises its own limit later."""
+
+
+class Refusal(NamedTuple):
+    """A rule that a back end cannot enforce on any machine. A launch and `policy check` both ask for these."""
+
+    reason: str
+    fix: str
+    origin: str
+    key: str
+    entry: str | None = None
+
+
+class StageError(SetupError):
+    """The stage could not be mounted, as where overlays are unavailable."""
+
+
+@dataclass
+class Stores:
+    """Folders in the daemon's state for a sandbox's private files."""
+
+    own: str
+    caches: str
+    stages: dict[str, str] = field(default_factory=dict)
+    """By the folder that is staged."""
+    copied: bool = False
+
+    def in_copy(self, path: str) -> str:
+        """Where a staged path's copy lies. Any other path is returned as it is."""
+        copies = (f"{store}/copy{path[len(root) :]}" for root, store in self.stages.items() if within(path, root))
+        return next(copies, path)
+
+
+class Plan(abc.ABC):
+    """A policy in a back end's terms. Making one reads the disk that the rules were made from, and changes nothing."""
+
+    barred: frozenset[str] = frozenset()
+    """The protected names that no command can create, so that one which appears is the host's."""
+
+    def __init__(self, resolved: Resolved, protection: Protection, stores: Stores) -> None:
+        self.resolved, self.protection, self.stores = resolved, protection, stores
+
+    @abc.abstractmethod
+    def describe(self) -> dict[str, Any]:
+        """All that is handed to the back end, but for the values of variables."""
+
+
+_Plan = TypeVar("_Plan", bound=Plan)
+
+
+class Cell(abc.ABC, Generic[_Plan]):
+    """One launched guest."""
+
+    own_processes = 2
+    """The guest and one runner, which `limits.processes` must leave room for."""
+    shell = b"/bin/bash" if os.path.exists("/bin/bash") else b"/bin/sh"
+    temp = "/tmp"
+    refuses_with_eperm = False
+    has_strays = False
+    """Whether processes live that no runner answers for."""
+
+    def __init__(self, channel: Channel, pid: int) -> None:
+        self.channel, self.pid = channel, pid
+        self._turn = asyncio.Lock()
+        self.resolver: tuple[socket.socket, socket.socket] | None = None
+        """UDP and TCP sockets on port 53, if the sandbox has a network of its own."""
+        self.watchers: list[socket.socket] = []
+        """They receive the resets that refuse connections there."""
+        self.proxy: socket.socket | None = None
+        """A listener on the host's loopback, if that is the sandbox's only way out."""
+        self.on_violation: Callable[[str, str], None] = lambda kind, target: None
+        """Hears of what the kernel says it refused."""
+        self.notes: list[str] = []
+
+    @abc.abstractmethod
+    async def update(self, plan: _Plan, replaced: set[str]) -> None:
+        """Follows a change on the disk, or raises. `replaced` holds the paths that have changed on the host."""
+
+    @abc.abstractmethod
+    async def kill(self) -> None:
+        """Returns when every process is gone."""
+
+    def environment(self, resolved: Resolved) -> dict[str, str]:
+        return resolved.environment
+
+    def marks(self) -> dict[bytes, bytes]:
+        """Variables that every command gets, whatever its own are."""
+        return {}
+
+    def inside(self, path: bytes) -> bytes:
+        """Where commands find one of the host's paths."""
+        return path
+
+    def processes(self) -> list[psutil.Process]:
+        """All but the guest."""
+        return psutil.Process(self.pid).children(recursive=True)
+
+    def memory_kills(self) -> int:
+        """Under limits that the back end has set itself."""
+        return 0
+
+    async def kill_below(self, runner: int, seconds: float) -> bool:
+        """Kills what is below this runner, or below none. Returns whether all of it is dead."""
+        return not (await self.ask("kill", runner, seconds=seconds)).errno
+
+    @contextlib.asynccontextmanager
+    async def launching(self) -> AsyncIterator[None]:
+        """Kills the guest unless all steps of its confinement succeed."""
+        try:
+            yield
+        except BaseException as error:
+            await self.kill()
+            if isinstance(error, OSError | ChannelClosedError):
+                raise SetupError(f"cannot confine the sandbox: {str(error) or 'its guest ended'}") from None
+            raise
+
+    async def settle(self, resolved: Resolved, max_processes: int | None = None) -> None:
+        limits = {resource.RLIMIT_NOFILE: OPEN_FILES}
+        limits |= {resource.RLIMIT_NPROC: max_processes + self.own_processes} if max_processes else {}
+        (await self.ask("settings", resolved.umask, limits)).checked()
+
+    async def new_socket(self, family: int, kind: int = socket.SOCK_STREAM) -> socket.socket:
+        """A socket in the sandbox's network."""
+        try:
+            (fd,) = (await self.ask("socket", int(family), int(kind))).checked(fds=1).fds
+        except ChannelClosedError:
+            raise ConnectionAbortedError("the sandbox has closed") from None
+        return socket.socket(fileno=fd)
+
+    def close_sockets(self) -> None:
+        for made in filter(None, (*(self.resolver or ()), *self.watchers, self.proxy)):
+            made.close()
+
+    async def ask(self, *request: Any, fd: int | None = None, seconds: float = ANSWER_SECONDS) -> Reply:
+        """A guest that does not answer in time is cut off, which ends its sandbox."""
+
+        async def exchange(fds: list[int]) -> Reply | None:
+            try:
+                async with asyncio.timeout(seconds), self._turn:
+                    return await self.channel.request(request, fds)
+            except (TimeoutError, ChannelClosedError):
+                self.channel.close()
+                return None
+            finally:
+                close_all(fds)
+
+        def discard(task: asyncio.Task[Reply | None]) -> None:
+            if not task.cancelled() and (unwanted := task.result()):
+                close_all(unwanted.fds)
+
+        # It outlasts a cancelled caller, or its reply would arrive unasked and end the sandbox.
+        asking = asyncio.create_task(exchange([] if fd is None else [os.dup(fd)]))
+        try:
+            reply = await asyncio.shield(asking)
+        except asyncio.CancelledError:
+            asking.add_done_callback(discard)
+            raise
+        if reply is None:
+            raise ChannelClosedError
+        return reply
+
+
+class Backend(abc.ABC, Generic[_Plan]):
+    plan: type[_Plan]
+    exceptions: ClassVar[dict[Feature, str]]
+    """What holds in place of each feature that it lacks."""
+    limits: ClassVar[Literal["engine", "watchdog"] | None] = None
+    """Who enforces them, where the daemon's own cgroups cannot."""
+    needs_canaries = False
+    """Whether `doctor`'s checks must pass before the first command."""
+
+    def __init__(self, state: str) -> None:
+        self.state = state
+
+    @classmethod
+    def refusals(cls, resolved: Resolved, protection: Protection) -> Iterator[Refusal]:
+        if resolved.network.deny and not resolved.own_network:
+            yield Refusal(
+                "cannot enforce network.deny on an open network, which is the host's own",
+                'Use network.mode = "allowlist" with allow = ["*"]',
+                next(iter(resolved.network.deny.values())),
+                "network.deny",
+            )
+        if resolved.limits.tmp and not resolved.confined:
+            yield Refusal(
+                "cannot enforce limits.tmp: full-access uses the host's own /tmp",
+                "Remove that limit",
+                resolved.policy.origin_of(lambda content: content.limits.tmp),
+                "limits.tmp",
+            )
+        root = resolved.rules.decide("/")
+        if root.basis != "mode" and root.access is not (Access.READ if resolved.confined else Access.WRITE):
+            yield Refusal(
+                f"cannot enforce {root}: only the mode decides on / itself",
+                "Name the folders below it",
+                root.origin,
+                f"filesystem.{root.access.value}",
+                root.text,
+            )
+
+    @abc.abstractmethod
+    async def launch(self, plan: _Plan, max_processes: int | None) -> Cell[_Plan]:
+        """`max_processes` is for an rlimit. No command can run before this has returned."""
+
+    @abc.abstractmethod
+    def facts(self) -> dict[str, str]:
+        """For `doctor`: what starts the sandbox, and which walls are in force."""
+
+    def prepare(self, confined: bool = True, own_network: bool = True) -> None:
+        """May start something ahead of the next launch."""
+
+    async def close(self) -> None:
+        pass

@@ -1,0 +1,1 @@
+"""One container for each sandbox, on a local Linux engine."""

@@ -1,0 +1,176 @@
+"""Launches guests under sandbox-exec."""
+
+import asyncio
+import contextlib
+import os
+import socket
+import subprocess
+import tempfile
+import weakref
+from collections.abc import Iterator
+from typing import ClassVar
+
+import psutil
+
+from sandboxd.backends import base, process
+from sandboxd.backends.base import START_SECONDS, Refusal
+from sandboxd.backends.channel import Channel
+from sandboxd.backends.features import Feature
+from sandboxd.backends.seatbelt import violations
+from sandboxd.backends.seatbelt.family import Family
+from sandboxd.backends.seatbelt.plan import Plan
+from sandboxd.guest.protocol import MARK
+from sandboxd.policy import environment
+from sandboxd.policy.protect import Protection
+from sandboxd.policy.resolve import Resolved
+from sandboxd.policy.rules import Access
+from sandboxd_client._errors import SandboxLostError, SetupError
+
+MAX_PATH_BYTES = 1024  # a longer string fails to compile
+MAX_RULES = 2000  # each path is an argument of sandbox-exec, and macOS takes 1 MiB of them
+LOOK_SECONDS = 0.2
+KILL_SECONDS = 5.0
+_GIVES = {Access.WRITE: 2, Access.READ: 1, Access.CACHE: 1, Access.HIDE: 0, Access.TEMP: 0}
+
+
+class Cell(base.Cell[Plan]):
+    refuses_with_eperm = True
+
+    def __init__(self, channel: Channel, guest: subprocess.Popen[bytes], plan: Plan) -> None:
+        super().__init__(channel, guest.pid)
+        self._guest, self._plan = guest, plan
+        self.temp = plan.temp if plan.resolved.confined else "/tmp"
+        self._family = Family(guest.pid, plan.tag)
+        self._following = asyncio.create_task(self._follow())
+
+    async def update(self, plan: Plan, replaced: set[str]) -> None:
+        """A profile cannot change. It holds by path, so only a name that is newly restricted matters."""
+        old, disk = self._plan, plan.protection.disk
+        tighter = [rule.path for rule in plan.rules if _GIVES[rule.access] < _GIVES[old.rules.decide(rule.path).access]]
+        for path in filter(disk.kind, (*tighter, *plan.links - old.links)):
+            raise SandboxLostError(f"{path} now needs protection, which a running Seatbelt profile cannot add")
+
+    async def kill(self) -> None:
+        self._following.cancel()
+        self.close_sockets()
+        with contextlib.suppress(psutil.Error):
+            psutil.Process(self.pid).suspend()  # so that its children are still known as its own
+        await asyncio.to_thread(self._family.kill, None, KILL_SECONDS)
+        self._guest.kill()
+        self.channel.close()
+        await process.ended(self._guest)
+
+    async def kill_below(self, runner: int, seconds: float) -> bool:
+        if not runner:  # what a command has left goes on, here without a runner
+            await self._look()
+            return True
+        return await asyncio.to_thread(self._family.kill, runner, seconds)
+
+    async def new_socket(self, family: int, kind: int = socket.SOCK_STREAM) -> socket.socket:
+        return socket.socket(family, kind)
+
+    def environment(self, resolved: Resolved) -> dict[str, str]:
+        private = self._plan.variables | {"TMPPREFIX": f"{self.temp}/zsh"}
+        # Java's IPv4-mapped addresses would match no network rule.
+        java = {"JAVA_TOOL_OPTIONS": "-Djava.net.preferIPv4Stack=true"} if resolved.network.mode == "allowlist" else {}
+        return java | resolved.environment | private | environment.fixed(resolved.policy)
+
+    def marks(self) -> dict[bytes, bytes]:
+        return {MARK: self._plan.tag.encode()}
+
+    def inside(self, path: bytes) -> bytes:
+        return os.fsencode(self._plan.stores.in_copy(os.fsdecode(path)))
+
+    def processes(self) -> list[psutil.Process]:
+        return list(self._family.look())
+
+    async def _look(self) -> None:
+        members = await asyncio.to_thread(self._family.look)
+        self.has_strays = any(member.pid != runner for member, runner in members.items())
+
+    async def _follow(self) -> None:
+        while True:
+            await asyncio.sleep(LOOK_SECONDS)
+            await self._look()
+
+
+class Seatbelt(base.Backend[Plan]):
+    plan = Plan
+    limits = "watchdog"
+    needs_canaries = True
+    exceptions: ClassVar[dict[Feature, str]] = {
+        Feature.HOST_CHANGES: "yes, but a new repository or hooks path closes it",
+        Feature.PRIVATE_TEMP: "they are closed; `$TMPDIR` is private",
+        Feature.CACHES: "variables lead to private caches, which start empty",
+        Feature.STAGE: "a copy, at another path",
+        Feature.TRANSPARENT_NETWORK: "only through `$HTTPS_PROXY`",
+        Feature.ADDRESS_DENIALS: "from the system log, perhaps late",
+        Feature.OWN_LOOPBACK: "it is the host's; only ports in `publish` can be served",
+        Feature.OWN_SOCKETS: "only in `$TMPDIR`",
+        Feature.OWN_PROCESSES: "they cannot be signalled; one that hides its origin may outlive it, confined",
+        Feature.SYSTEM_CALLS: "the profile denies by default",
+        Feature.LIMITS: "by a watchdog",
+        Feature.TEMP_LIMIT: "refused",
+    }
+
+    def __init__(self, state: str) -> None:
+        super().__init__(state)
+        self._program = os.environ.get("SANDBOXD_SANDBOX_EXEC") or "/usr/bin/sandbox-exec"
+        if not (os.path.isabs(self._program) and os.access(self._program, os.X_OK)):
+            raise SetupError(f'cannot use backend = "seatbelt": there is no {self._program}. It needs macOS')
+        self._cells = weakref.WeakValueDictionary[str, Cell]()
+        log = os.path.join(os.path.dirname(self._program), "log")
+        self._log = asyncio.create_task(violations.follow(log, self._on_entry))
+
+    @classmethod
+    def refusals(cls, resolved: Resolved, protection: Protection) -> Iterator[Refusal]:
+        yield from super().refusals(resolved, protection)
+        if resolved.limits.tmp:
+            origin = resolved.policy.origin_of(lambda content: content.limits.tmp)
+            yield Refusal("cannot enforce limits.tmp: macOS has no tmpfs", "Remove that limit", origin, "limits.tmp")
+        for number, rule in enumerate(protection.rules):
+            if number == MAX_RULES or len(os.fsencode(rule.path)) > MAX_PATH_BYTES:
+                reason = f"cannot enforce {rule}: Seatbelt takes {MAX_RULES:,} paths, of {MAX_PATH_BYTES:,} bytes each"
+                yield Refusal(reason, "Name a folder above", rule.origin, f"filesystem.{rule.access.value}", rule.text)
+
+    async def launch(self, plan: Plan, max_processes: int | None) -> Cell:
+        for folder in plan.variables.values():
+            os.makedirs(folder, 0o700, exist_ok=True)
+        ours, theirs = socket.socketpair()
+        with contextlib.ExitStack() as undo, theirs, tempfile.TemporaryFile() as errors:
+            undo.enter_context(ours)
+            proxy = undo.enter_context(socket.create_server(("127.0.0.1", 0))) if plan.resolved.own_network else None
+            profile, parameters = plan.profile(proxy.getsockname()[1] if proxy else 0)
+            options = [word for name, path in parameters.items() for word in ("-D", f"{name}={path}")]
+            command = process.python_command("sandboxd.guest.main", theirs.fileno())
+            guest = subprocess.Popen(
+                [self._program, *options, "-p", profile, *command],
+                pass_fds=[theirs.fileno()],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                stderr=errors,
+                env={},
+                start_new_session=True,
+            )
+            theirs.close()
+            cell = self._cells[plan.tag] = Cell(Channel(ours), guest, plan)
+            cell.proxy = proxy
+            undo.pop_all()
+            async with cell.launching():
+                if not await asyncio.wait_for(cell.channel.expect(), START_SECONDS):
+                    said = os.pread(errors.fileno(), 1 << 16, 0).decode(errors="replace").strip()[-300:]
+                    raise SetupError(f"cannot start {self._program}: {said or 'it started no sandbox'}")
+                await cell.settle(plan.resolved)
+        return cell
+
+    def facts(self) -> dict[str, str]:
+        log = "cannot be read, so denials are only inferred" if self._log.done() else "is followed for denials"
+        return {"sandbox": f"started with {self._program}", "system log": log}
+
+    async def close(self) -> None:
+        self._log.cancel()
+        await asyncio.wait([self._log])
+
+    def _on_entry(self, tag: str, kind: str, target: str) -> None:
+        if (cell := self._cells.get(tag)) and not cell.channel.closed:
+            cell.on_violation(kind, target)

@@ -1,0 +1,132 @@
+"""Turns a policy into a Seatbelt profile.
+
+The last rule that matches wins, so path rules go from the root down. Paths are parameters, never part of the text.
+"""
+
+import os
+import sys
+from importlib import resources
+from typing import Any
+
+import sandboxd
+from sandboxd.backends import base
+from sandboxd.policy.disk import ancestors, child, parent
+from sandboxd.policy.protect import Protection
+from sandboxd.policy.resolve import Resolved
+from sandboxd.policy.rules import Access, Rule, Rules
+
+TAG = "sandboxd-"
+"""With a sandbox's id, the message that marks its denials in the system log."""
+_RESOLVER = "/private/var/run/mDNSResponder"
+
+
+class Plan(base.Plan):
+    def __init__(self, resolved: Resolved, protection: Protection, stores: base.Stores) -> None:
+        super().__init__(resolved, protection, stores)
+        self.tag = TAG + os.path.basename(stores.own)
+        self.temp = child(stores.own, "tmp")
+        self.variables = self._private_folders()
+        """Each names a private folder."""
+        self.barred = frozenset(protection.names)
+        self.rules = self._rules()
+        disk = protection.disk
+        self.links = {stores.in_copy(link) for name in protection.names for link in disk.trace(name).links}
+        self.links = set(filter(self.rules.writable, self.links))
+        """The symlinks on the way to a restricted name that a command could otherwise replace."""
+
+    def describe(self) -> dict[str, Any]:
+        profile, parameters = self.profile("PROXY_PORT")
+        return {"profile": profile, "parameters": parameters, "variables": self.variables}
+
+    def profile(self, proxy_port: int | str) -> tuple[str, dict[str, str]]:
+        """The text, and the value of each parameter."""
+        names: dict[str, str] = {}
+        logged = f'(with message "{self.tag}")'
+
+        def literal(path: str) -> str:
+            return f'(literal (param "{names.setdefault(path, f"P{len(names)}")}"))'
+
+        def tree(path: str) -> str:
+            return f"{literal(path)} {literal(path).replace('literal', 'subpath')}"
+
+        confined = self.resolved.confined
+        lines = ["(version 1)", f"(deny default {logged})" if confined else "(allow default)"]
+        # A rule for one operation beats any for a wildcard, so all of these name the same two wildcards.
+        for rule in self.rules:
+            where = tree(rule.path)
+            readable, writable = rule.access not in (Access.HIDE, Access.TEMP), rule.access is Access.WRITE
+            lines.append(f"(allow file-read* {where})" if readable else f"(deny file-read* {where} {logged})")
+            lines.append(f"(allow file-write* {where})" if writable else f"(deny file-write* {where} {logged})")
+        lines += [f"(deny file-write* {literal(link)} {logged})" for link in sorted(self.links)]
+        lines += [f"(deny file-write-unlink file-write-create {literal(path)} {logged})" for path in self._pins()]
+        lines += [f"(allow file-read-metadata {literal(path)})" for path in self._passages()]
+        if confined:
+            lines.append(_text("base.sb"))
+            lines.append("(allow system-socket (socket-domain AF_UNIX))")
+            lines.append(f"(allow network-bind network-inbound network-outbound {tree(self.temp)})")
+            lines += [f"(allow network-outbound {literal(path)})" for path in self.resolved.sockets]
+            lines += [_text("tls.sb")] if self.resolved.network.mode != "none" else []
+        else:  # the daemon's own socket among them
+            hidden = [rule.path for rule in self.rules if rule.access is Access.HIDE]
+            lines += [f"(deny network-outbound {tree(path)} {logged})" for path in hidden]
+        lines += self._network(proxy_port, logged)
+        return "\n".join(lines) + "\n", {name: path for path, name in names.items()}
+
+    def _network(self, proxy_port: int | str, logged: str) -> list[str]:
+        """A filter can name only localhost or every host, so the daemon's proxy decides on the rest."""
+        network, resolver = self.resolved.network, f'network-outbound (literal "{_RESOLVER}")'
+        if network.mode == "open":
+            return ['(allow network-outbound (remote ip "*:*"))', _serving("*:*"), f"(allow {resolver})"]
+        lines = [f'(deny network-outbound (remote ip "*:*") {logged})', f"(deny {resolver})"]
+        lines.append('(deny network-bind network-inbound (local ip "*:*"))')
+        served = [inner for _, inner in network.publish]
+        lines += [_serving(f"localhost:{port}") for port in served]
+        reached = [proxy_port, *network.host_ports, *served]
+        return lines + [f'(allow network-outbound (remote tcp "localhost:{port}"))' for port in reached]
+
+    def _private_folders(self) -> dict[str, str]:
+        resolved = self.resolved
+        if not resolved.confined:
+            return {}
+        caches = resolved.policy.builtin.cache_variables
+        folders = {name: f"{self.stores.caches}/seatbelt/{folder}" for name, folder in caches.items()}
+        if resolved.rules.decide(resolved.places.home).access is Access.TEMP:
+            folders["HOME"] = child(self.temp, "home")
+        return folders | {"TMPDIR": self.temp}
+
+    def _rules(self) -> Rules:
+        """The policy's, with a stage's moved to its copy, and those for the sandbox's own folders."""
+        given, stores = self.protection.rules, self.stores
+        rules = Rules(given)
+        for rule in (*given, *(given.decide(root)._replace(path=root) for root in stores.stages)):
+            if (copy := stores.in_copy(rule.path)) != rule.path:
+                rules.add(rule._replace(path=copy))
+                rules.add(rule._replace(access=Access.READ) if rule.access is Access.WRITE else rule)
+        own = Rule("", Access.WRITE, "mode", self.resolved.policy.mode, "private to the sandbox")
+        for path in (self.temp, f"{stores.caches}/seatbelt") if self.resolved.confined else ():
+            rules.add(own._replace(path=path))
+        for path in map(os.path.realpath, (sys.prefix, sys.base_prefix, os.path.dirname(sandboxd.__file__))):
+            if rules.decide(path).access in (Access.HIDE, Access.TEMP):  # here the guest starts under the profile
+                rules.add(own._replace(path=path, access=Access.READ))
+        return rules
+
+    def _pins(self) -> list[str]:
+        """Rules follow paths, not files. So no folder above a restricted path may move, and no writable root."""
+        restricted = [rule.path for rule in self.rules if rule.access is not Access.WRITE] + list(self.links)
+        roots = [r.path for r in self.rules if r.access is Access.WRITE and not self.rules.writable(parent(r.path))]
+        above = {folder for path in restricted for folder in ancestors(path)}
+        return sorted(set(filter(self.rules.writable, above.union(roots))) - {"/"})
+
+    def _passages(self) -> list[str]:
+        """The hidden folders on the way to what is shown, which realpath and getcwd must be able to stat."""
+        hidden = (Access.HIDE, Access.TEMP)
+        above = {folder for rule in self.rules if rule.access not in hidden for folder in ancestors(rule.path)}
+        return sorted(folder for folder in above if self.rules.decide(folder).access in hidden)
+
+
+def _serving(address: str) -> str:
+    return f'(allow network-bind network-inbound (local ip "{address}"))'
+
+
+def _text(name: str) -> str:
+    return resources.files(__package__).joinpath(name).read_text().strip()
