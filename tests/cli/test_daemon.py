@@ -47,7 +47,8 @@ def test_start_status_and_stop_follow_the_daemons_life(scene):
         assert (daemon.state / "run").stat().st_mode & 0o777 == 0o700
         with daemon.client() as client, client.sandbox(workspace=scene.ws).stream("echo up; sleep 600") as stream:
             next(stream)
-            assert facts(daemon, "status") == started | {"sandboxes": 1}
+            status = facts(daemon, "status")
+            assert status == started | {"sandboxes": 1, "audit_head": status["audit_head"]}
             assert facts(daemon, "stop") == {"running": False, "stopped": True}
             assert stream.wait().ending == "cancelled"
         assert daemon.cli("stop").stdout == b"not running\n"

@@ -160,7 +160,6 @@ def test_without_ssh_agent_the_agent_is_out_of_reach(allowing, remote):
     assert attempt(allowing(f"{ALLOWED}:22"), script).exit_code == 2
 
 
-@pytest.mark.xfail(os.geteuid() != 0, reason="a known limit; see docs/network.md", raises=AssertionError, strict=True)
 def test_ssh_accepts_the_systems_included_settings(scene, world, allowing, remote):
     """ssh insists that an included file is root's or the user's, and a user namespace shows root's as nobody's."""
     roots = scene.host("find /usr/lib /usr/share -type f -empty -uid 0 -perm 644 -print -quit 2>/dev/null || true")

@@ -92,17 +92,10 @@ def test_a_missing_file_in_extends_is_named(desk):
         load([desk.file("a.toml", 'extends = ["gone.toml"]')])
 
 
-@pytest.mark.parametrize(
-    ("text", "named"),
-    [
-        ('backend = "docker"', "docker"),
-        ('backend = "seatbelt"', "seatbelt"),
-        ('image = "debian"', "image"),
-    ],
-)
-def test_a_setting_that_cannot_be_enforced_is_refused_even_in_an_extended_file(desk, text, named):
+@pytest.mark.parametrize(("text", "cause"), [('backend = "docker"', "an image"), ('image = "debian"', "backend")])
+def test_docker_and_an_image_go_together_even_in_an_extended_file(desk, text, cause):
     desk.file("base.toml", text)
-    with pytest.raises(PolicyError, match=rf"base\.toml: .*does not support .*{named}"):
+    with pytest.raises(PolicyError, match=rf"base\.toml: .*needs {cause}"):
         load([desk.file("top.toml", 'extends = ["base.toml"]')])
 
 

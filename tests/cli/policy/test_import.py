@@ -263,7 +263,7 @@ def test_odd_text_in_a_path_stays_text(importer, odd):
         ("codex", 'sandbox_mode = "wild"', "wild"),
         ("codex", 'default_permissions = "gone"', "gone"),
         ("codex", 'default_permissions = "p"\npermissions.p.extends = "p"', "cycle"),
-        ("codex", 'shell_environment_policy.set = { "A=B" = "c" }', "A=B"),
+        ("codex", 'shell_environment_policy.set = { "A=B" = "c" }', "'A=...'"),
     ],
     ids=lambda value: str(value)[:20],
 )

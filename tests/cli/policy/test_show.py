@@ -16,12 +16,13 @@ unix_sockets = ["/run/not-here.sock"]
 ssh_agent = true
 """
 WITHOUT_LINUX = """
-import sys
-for name in ("inotify_simple", "pyseccomp", "sandboxd.backends", "sandboxd.guest", "sandboxd.server"):
+import psutil, sys  # psutil picks its native code by the platform
+for name in ("inotify_simple", "pyseccomp", "sandboxd.server"):
     sys.modules[name] = None
 sys.platform = "darwin"
 from sandboxd.cli.main import main
-for words in ("list", "schema", "show P", "explain P write /srv/not-here/data/a", "diff workspace-write P", "report P"):
+commands = ["list", "schema", "show P", "explain P write /srv/not-here/data/a", "diff workspace-write P", "report P"]
+for words in commands + [f"show P --backend {name}" for name in ("bubblewrap", "seatbelt", "docker")]:
     try:
         main(["policy", *(sys.argv[1] if word == "P" else word for word in words.split())])
     except SystemExit as ended:
@@ -77,7 +78,7 @@ def test_a_review_needs_no_daemon_no_linux_and_nothing_that_the_policy_names(rev
     monkeypatch.setenv("SANDBOXD_HOME", str(scene.root / "state"))
     command = [sys.executable, "-c", WITHOUT_LINUX, reviewer.file(ELSEWHERE)]
     done = subprocess.run(command, cwd=os.path.expanduser(folder), capture_output=True, text=True)
-    assert done.stderr.split() == ["0", "0", "0", "0", "1", "0"]
+    assert done.stderr.split() == ["0", "0", "0", "0", "1", "0", "0", "0", "0"]
     assert "wider: write /srv/not-here/data" in done.stdout
     assert not (scene.root / "state").exists()
 
