@@ -1,4 +1,4 @@
-"""Where a user's daemon keeps its socket and state."""
+"""Where a user's daemon keeps its socket and state, and where the user keeps settings."""
 
 import os
 import sys
@@ -10,8 +10,9 @@ _MAX_SOCKET_PATH = 103 if sys.platform == "darwin" else 107
 
 
 class Locations:
-    def __init__(self, state: str) -> None:
+    def __init__(self, state: str, config: str | None = None) -> None:
         self.state = state
+        self.config = config or state
         self.run = os.path.join(state, "run")
         self.socket = os.path.join(self.run, "sock")
         self.daemon_lock = os.path.join(self.run, "daemon.lock")
@@ -22,12 +23,16 @@ class Locations:
         self.uploads = os.path.join(state, "uploads")
         self.caches = os.path.join(state, "caches")
         self.quarantine = os.path.join(state, "quarantine")
+        self.transcripts = os.path.join(state, "transcripts")
 
     @classmethod
     def from_environment(cls) -> "Locations":
-        base = os.environ.get("XDG_STATE_HOME", "")
-        usual = os.path.join(base if os.path.isabs(base) else "~/.local/state", "sandboxd")
-        return cls(os.path.realpath(os.path.expanduser(os.environ.get("SANDBOXD_HOME") or usual)))
+        def folder(variable: str, usual: str) -> str:
+            base = os.environ.get(variable, "")
+            path = os.environ.get("SANDBOXD_HOME") or os.path.join(base if os.path.isabs(base) else usual, "sandboxd")
+            return os.path.realpath(os.path.expanduser(path))
+
+        return cls(folder("XDG_STATE_HOME", "~/.local/state"), folder("XDG_CONFIG_HOME", "~/.config"))
 
     @staticmethod
     def address_of(path: str) -> str:

@@ -45,6 +45,28 @@ def _add_policy_options(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def _add_agent_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("task", metavar="TASK", nargs="?", default="", help="what to do")
+    for option, metavar, text in (
+        ("--provider", "P", "anthropic (the default) or openai"),
+        ("--model", "NAME", "the provider's name for it"),
+        ("--permission-mode", "M", "manual (the default), accept-edits, plan, auto, dont-ask or bypass"),
+        ("--approval", "A", "after a sandbox denial: on-request (the default), granular or never"),
+        ("--max-turns", "10", "stop with an error after this many model calls"),
+        ("--context-window", "200000", "the model's window, in tokens"),
+        ("--compact-at", "75", "compact the context at this percentage of the window"),
+        ("--save-patch", "FILE", "stage the workspace, and save its changes for git apply"),
+    ):
+        parser.add_argument(option, metavar=metavar, help=text)
+    parser.add_argument("--no-compact", dest="compact", action="store_false", default=None, help="never compact it")
+    parser.add_argument("--allow", metavar="RULE", action="append", help="do not ask about, say, 'Bash(pytest:*)'")
+    parser.add_argument("--deny", metavar="RULE", action="append", help="refuse these calls, in every mode")
+    saved = parser.add_mutually_exclusive_group()
+    saved.add_argument("--resume", metavar="ID", help="reopen one of this workspace's conversations")
+    saved.add_argument("--continue", dest="latest", action="store_true", help="reopen the latest of them")
+    _add_policy_options(parser)
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="sandboxd", description="Runs a coding agent's commands in a sandbox, under a policy.")
     parser.add_argument("--version", action="store_true", help="print the version")
@@ -82,6 +104,7 @@ def _parser() -> argparse.ArgumentParser:
     batch.add_argument("--jobs", metavar="N", type=int, help="how many at once; by default, one for each core")
     batch.add_argument("--ray", metavar="ADDRESS", help="run the jobs on this Ray cluster")
     _add_policy_options(batch)
+    _add_agent_options(command("agent", "agent.work", "do a task with a small coding agent, in a sandbox", json=False))
     serve = command("serve", "daemon.serve", "run the daemon in the foreground", json=False)
     serve.add_argument("--listen", metavar="ADDRESS", help="unix:PATH, in a folder of mode 0700; or HOST:PORT")
     for option, text in (

@@ -23,7 +23,7 @@ def run(arguments: argparse.Namespace) -> int:
     client, (chosen, cwd) = Client(), options.sandbox_options(arguments)
     wants_patch = arguments.save_patch is not None or bool(chosen.get("upload"))
     if arguments.save_patch is not None:
-        _check_writable(arguments.save_patch)
+        check_writable(arguments.save_patch)
     # A remote daemon gets no variables but a call's own.
     named = {name: os.environ[name] for name in arguments.env if name in os.environ} if chosen.get("upload") else None
     request = _wire.run_request(client._spec(chosen, cwd), argv, None, named, arguments.seconds)
@@ -41,7 +41,7 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.save_patch is not None and result.ending == "cancelled":
         messages.say(f"{arguments.save_patch} was not written: the stage went with its sandbox")
     elif arguments.save_patch is not None:
-        _save(arguments.save_patch, stream._patch)
+        save(arguments.save_patch, stream._patch)
     elif stream._patch:
         messages.say("the command changed files on the remote daemon, and they were discarded. --save-patch keeps them")
     if arguments.json:
@@ -51,7 +51,7 @@ def run(arguments: argparse.Namespace) -> int:
     os._exit(result.exit_code)  # a thread may be waiting on stdin, and there is nothing to clear up
 
 
-def _check_writable(path: str) -> None:
+def check_writable(path: str) -> None:
     """Before the command runs, so that its work is not lost."""
     needed = path if os.path.exists(path) and not _is_replaced(path) else os.path.join(os.path.dirname(path), ".")
     if not path or os.path.isdir(path) or not os.access(needed, os.W_OK):
@@ -63,7 +63,7 @@ def _is_replaced(path: str) -> bool:
     return os.path.islink(path) and not path.startswith(("/dev/", "/proc/"))
 
 
-def _save(path: str, patch: bytearray) -> None:
+def save(path: str, patch: bytes | bytearray) -> None:
     if _is_replaced(path):
         os.unlink(path)
     with open(path, "wb") as file:
