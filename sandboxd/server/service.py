@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import functools
 import os
+import re
 import secrets
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
@@ -27,13 +28,24 @@ from sandboxd.server.status import Context, FileError, caller, reports_errors
 from sandboxd.server.traffic import Traffic
 from sandboxd.tools.description import describe
 from sandboxd.tools.toolbox import Toolbox, menu
-from sandboxd_client import AuthenticationError, InvalidRequestError, PolicyError, RefusedError, SandboxdError
+from sandboxd_client import (
+    AuthenticationError,
+    InvalidRequestError,
+    PolicyError,
+    RefusedError,
+    SandboxdError,
+    SandboxLostError,
+    SetupError,
+)
 from sandboxd_client._text import encodable
 from sandboxd_client._v1 import sandbox_pb2 as pb
 from sandboxd_client._version import VERSION
 
 STRANGER_SECONDS = 1.0  # between two records of a failed login, or anyone could fill the disk
 CANCEL_NEWS_SECONDS = 0.005  # for a cancel to follow the end of input that it caused
+
+# A workspace's git config can include any file, the daemon's tokens among them, and the parser quotes a bad line.
+_QUOTED_CONFIG = re.compile(r"(?s)(?<= names): .*(?=\. Correct that file)")
 
 _named_sandbox: ContextVar[str | None] = ContextVar("sandbox", default=None)
 """The sandbox that the current call names, for the record of its refusal."""
@@ -46,7 +58,10 @@ def _call(handler: _Handler[_Request, _Response]) -> _Handler[_Request, _Respons
     @functools.wraps(handler)
     async def counted(service: "Service", request: _Request, context: Context) -> _Response:
         with service.traffic.call(handler.__name__):
-            return await handler(service, request, context)
+            try:
+                return await handler(service, request, context)
+            except (SetupError, SandboxLostError) as error:
+                raise type(error)(_QUOTED_CONFIG.sub("", str(error))) from None
 
     return reports_errors(counted)
 

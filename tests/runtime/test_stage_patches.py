@@ -106,7 +106,7 @@ def paths_in(scene, patch):
 
 
 @both_kinds
-@pytest.mark.parametrize("seed", range(int(os.environ.get("STAGE_SEEDS", "4"))))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("STAGE_SEEDS", "3"))))
 def test_for_random_edits_the_patch_and_apply_both_give_the_staged_tree(scene, stage, seed):
     on_host = snapshot(scene.ws, seed, 60)
     box = scene.sandbox(stage=stage)

@@ -22,6 +22,7 @@ from sandboxd_client import (
     PolicyError,
     RefusedError,
     SandboxNotFoundError,
+    SetupError,
 )
 from sandboxd_client._v1 import sandbox_pb2 as pb
 from sandboxd_client._v1.sandbox_pb2_grpc import SandboxServiceStub
@@ -114,6 +115,14 @@ def test_a_caller_cannot_reach_anothers_upload_or_the_daemons_secrets(remote, al
     waiting = alice._spec({}, None)
     with pytest.raises(grpc.RpcError, match="no uploaded workspace"):
         bob._connect().CreateSandbox(pb.CreateSandboxRequest(spec=waiting))
+
+
+def test_an_error_does_not_quote_a_file_that_an_uploaded_git_config_includes(remote, alice, scene):
+    secret = write(remote.folder / "secret", "a line that is no git config\n")
+    scene.host(f"git config include.path {secret}")
+    with pytest.raises(SetupError, match=str(secret)) as caught:
+        alice.run("true", workspace=scene.ws, upload=True)
+    assert "a line that" not in str(caught.value) + str(logged(remote))
 
 
 def test_a_caller_is_held_to_the_ceiling_and_cannot_run_the_daemon(remote, alice, root):
