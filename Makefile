@@ -11,6 +11,9 @@ NODE_PACKAGES := @bufbuild/buf@1.76.0 @grpc/grpc-js@1.14.7 @grpc/proto-loader@0.
 GENERATOR := grpcio-tools==1.71.0
 # What bench/ compares with: SWE-ReX's local runtime, and those of its imports that .venv lacks.
 PEERS := swe-rex==1.4.0 bashlex==0.18 pexpect==4.9.0 ptyprocess==0.7.0
+CODEX := @openai/codex@0.177.3
+# The real project whose source tests/batch grades.
+PROJECT := iniconfig==2.3.1
 
 EXTRAS ?= all,dev
 TESTS ?= tests
@@ -25,7 +28,7 @@ STUBS := client/sandboxd_client/_v1
 demo: run-packages .venv/has-dev
 	@tools/demo.sh $(BIN)
 
-test: test-packages build/node/ready build/wheels/ready pytest
+test: test-packages build/node/ready build/wheels/ready build/project/ready pytest
 
 # The tests alone, as in `make pytest TESTS=tests/policy`.
 pytest: .venv/has-$(EXTRAS)
@@ -44,7 +47,7 @@ stubs: build/generator/ready
 	tools/stubs.sh build/generator/bin/python $(STUBS)
 
 # `make bench TOPICS=commands` runs one file of bench/.
-bench: test-packages .venv/has-$(EXTRAS) build/peers/ready
+bench: test-packages .venv/has-$(EXTRAS) build/peers/ready build/codex/ready
 	PYTHONPATH=build/peers $(BIN)/python -m bench $(TOPICS)
 
 # Pins whatever pyproject.toml has gained. To upgrade a package, first delete its line and .venv.
@@ -78,6 +81,16 @@ build/peers/ready: Makefile | .venv/ready
 build/node/ready: Makefile
 	mkdir -p $(@D)
 	npm install --prefix $(@D) --no-package-lock --no-audit --no-fund --ignore-scripts --loglevel error $(NODE_PACKAGES)
+	@touch $@
+
+build/codex/ready: Makefile
+	mkdir -p $(@D)
+	npm install --prefix $(@D) --no-package-lock --no-audit --no-fund --ignore-scripts --loglevel error $(CODEX)
+	@touch $@
+
+build/project/ready: Makefile | .venv/ready
+	rm -rf $(@D)
+	$(PIP) download --no-deps --no-binary iniconfig --dest $(@D) $(PROJECT)
 	@touch $@
 
 # tests/packaging installs from these folders, so that no test needs the network.

@@ -19,6 +19,7 @@ class Comparison:
     rounds: int = 200
     warm_up: int = 3
     pause: float = 0.0  # untimed seconds before each call, on both sides
+    share: int = 1  # how many times over `ours` does the peer's work in one call
 
 
 @dataclass(frozen=True)
@@ -42,4 +43,5 @@ def measure(comparison: Comparison) -> tuple[Timing, Timing]:
             start = time.perf_counter()
             work()
             seconds.append(time.perf_counter() - start)
+    ours = [each / comparison.share for each in ours]
     return Timing.of(ours[comparison.warm_up :]), Timing.of(peer[comparison.warm_up :])

@@ -6,7 +6,7 @@ import functools
 import os
 import signal
 import sys
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterator
 from typing import Any, cast
 
 from sandboxd.cli import messages, options
@@ -43,9 +43,8 @@ def run(arguments: argparse.Namespace) -> int:
         if done := len(jobs) - len(results.to_do):
             messages.say(f"resuming: {done:,} of {len(jobs):,} jobs have a result in {arguments.out}")
         if results.to_do:
-            _exit_on_signals()
             ending = contextlib.closing(attempts(results.to_do, policy, cwd, at_once))
-            with ending as ended, _display.progress(done, len(jobs)) as advance:
+            with _stopping_on_signals(), ending as ended, _display.progress(done, len(jobs)) as advance:
                 for attempt in ended:
                     advance(results.record(attempt))
         outcomes = results.finish()
@@ -92,8 +91,21 @@ def _on_ray(address: str) -> Callable[[list[Job], BatchPolicy, str | None, int |
     return functools.partial(_ray.attempts, address)
 
 
-def _exit_on_signals() -> None:
-    """By an exception, so that the sandboxes in flight are closed."""
+@contextlib.contextmanager
+def _stopping_on_signals() -> Iterator[None]:
+    """Each acts as Ctrl-C does, which closes the sandboxes in flight, and is the one exception that Ray passes on."""
+    received = signal.SIGINT.value
+
+    def interrupt(number: int, _: object) -> None:
+        nonlocal received
+        received = number
+        raise KeyboardInterrupt
+
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) is not signal.SIG_IGN:  # as under nohup
-            signal.signal(number, lambda received, _: sys.exit(128 + received))
+            signal.signal(number, interrupt)
+    try:
+        yield
+    except KeyboardInterrupt:
+        messages.say("stopped. Run the same command again to resume")
+        sys.exit(128 + received)

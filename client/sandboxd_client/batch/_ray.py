@@ -5,7 +5,9 @@ import contextlib
 import functools
 import logging
 import os
+import signal
 from collections.abc import Generator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import ray
@@ -30,6 +32,7 @@ from sandboxd_client.batch._policy import BatchPolicy
 
 MAX_WORKSPACE_BYTES = 2 << 30  # it passes through this process's memory
 RETRIES = 3
+CANCEL_SECONDS = 20
 TASKS_PER_CPU = 4  # enough of a queue for an autoscaler to see, without every workspace in the store at once
 
 
@@ -72,20 +75,22 @@ def attempts(
         while running:
             yield next_to_end()
     finally:
-        for reference in running:
+        for reference in reversed(running):  # or a waiting task would take the place of one that runs
             ray.cancel(reference)
         if running:  # a task that is cancelled closes its sandbox, and one that is killed cannot
-            ray.wait(list(running), num_returns=len(running), timeout=5)
+            ray.wait(list(running), num_returns=len(running), timeout=CANCEL_SECONDS)
         ray.shutdown()
 
 
 def _connect(address: str) -> None:
+    on_sigterm = signal.getsignal(signal.SIGTERM)  # Ray replaces it
     try:
         # Ray puts the current folder on its workers' import path, and this one may be the code under test.
         with contextlib.chdir("/"):
             ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
     except (OSError, ValueError, RuntimeError, RayError) as error:
         raise SetupError(f"cannot join the Ray cluster at {address}: {error}") from None
+    signal.signal(signal.SIGTERM, on_sigterm)
 
 
 def _queue_length() -> int:
@@ -111,9 +116,22 @@ def _client() -> Client:
 def _task(version: str, job: Job, packed: list[bytes], layers: list[dict[str, Any]], cwd: str | None) -> Attempt:
     if version != VERSION:
         raise VersionMismatchError(f"a Ray node has sandboxd {VERSION}, and this batch is run by {version}")
+    if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:  # after `ray start &` in a script, no task could be cancelled
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+    # Ray cancels by raising in this thread at any point, which must not come between a sandbox and its closing.
+    with ThreadPoolExecutor(1) as pool:
+        opening = pool.submit(_open, packed, layers)
+        try:
+            return attempt(opening.result(), job, cwd)
+        except KeyboardInterrupt:
+            pool.submit(lambda: opening.result().close())
+            raise
+
+
+def _open(packed: list[bytes], layers: list[dict[str, Any]]) -> Sandbox:
     client, spec = _client(), _wire.spec({"policy": layers})
     with client._calling(afresh=True) as stub:
         spec.cwd = b""
         spec.workspace_id = stub.CreateWorkspace(map(pb.CreateWorkspaceRequest.FromString, packed)).workspace_id
         info = _wire.info_from(stub.CreateSandbox(pb.CreateSandboxRequest(spec=spec)).sandbox)
-    return attempt(Sandbox(client, info, owned=True), job, cwd)
+    return Sandbox(client, info, owned=True)

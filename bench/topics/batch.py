@@ -1,0 +1,34 @@
+"""What a job of `sandboxd batch` costs, with the command's start-up and its files on disk counted in."""
+
+import json
+import os
+import subprocess
+import tempfile
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+
+from bench.measure import Comparison
+from bench.site import SANDBOXD, Site
+
+CODEX = Path(__file__).parents[2] / "build/codex/node_modules/.bin/codex"
+
+
+def comparisons(site: Site) -> Iterator[Comparison]:
+    with tempfile.TemporaryDirectory(prefix="sandboxd-bench-", dir=Path.home()) as scratch:
+        os.mkdir(settings := f"{scratch}/codex")  # so that the user's own are neither read nor written
+
+        def codex() -> None:
+            site.host("env", f"CODEX_HOME={settings}", str(CODEX), "sandbox", "-P", ":workspace", "--", "true")
+
+        def batch(file: Path, *options: str) -> None:
+            out = tempfile.mkdtemp(dir=scratch)  # a new one, or the batch would resume
+            subprocess.run([SANDBOXD, "batch", file, "--out", out, *options], capture_output=True, check=True)
+
+        codex()
+        for count, rounds in (100, 7), (1000, 3):
+            jobs = ({"id": n, "workspace": str(site.workspace), "command": ["true"]} for n in range(count))
+            (file := Path(scratch, f"{count}.jsonl")).write_text("".join(json.dumps(job) + "\n" for job in jobs))
+            row = partial(Comparison, peer_name="codex sandbox", peer=codex, rounds=rounds, warm_up=0, share=count)
+            yield row(f"batch of {count:,}, per job", partial(batch, file), target=0.25)
+            yield row(f"batch of {count:,} --jobs 1, per job", partial(batch, file, "--jobs", "1"))

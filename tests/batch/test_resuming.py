@@ -1,0 +1,100 @@
+import os
+import shutil
+import signal
+import subprocess
+from pathlib import Path
+
+import pytest
+from batches import GATE, at_the_gate, open_gates, write_jobs
+from scenes import SANDBOXD, eventually, write
+
+from sandboxd_client.batch import _results
+
+STAMP = "cat /proc/sys/kernel/random/uuid"
+
+
+@pytest.fixture
+def start(batch, scene):
+    def start(*options):
+        command = [SANDBOXD, "batch", scene.root / "jobs.jsonl", "--out", batch.out, *options]
+        process = subprocess.Popen(command, env=os.environ | scene.daemon.variables, cwd=scene.ws)
+        scene.stack.callback(process.wait)
+        scene.stack.callback(process.kill)
+        return process
+
+    return start
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM, signal.SIGINT])
+def test_a_rerun_after_a_kill_loses_no_job_and_repeats_none(batch, scene, start, number):
+    write_jobs(scene.root, *({"id": name, "command": GATE * (name == "c") + STAMP} for name in "abcd"))
+    first = start("--jobs", "1")
+    [box] = eventually(lambda: at_the_gate(scene.client))
+    first.send_signal(number)
+    assert first.wait(20) == (-number if number == signal.SIGKILL else 128 + number)
+    if number == signal.SIGKILL:
+        box.close()
+    assert box.id not in [info.id for info in scene.client.sandboxes()]
+    stamps = {name: batch.file(name, "stdout.log") for name in batch.results}
+    assert list(stamps) == ["a", "b"]
+    with open(batch.out / "results.jsonl", "a") as file:  # as if the kill had come in the middle of recording
+        file.write('{"version": 1, "id": "c", "exit_c')
+    write(batch.out / "jobs/c/report.xml", "half")
+
+    second = start()
+    eventually(lambda: open_gates(scene.client) or second.poll() is not None)
+
+    assert second.returncode == 0
+    assert list(batch.results) == list("abcd")
+    assert {name: batch.file(name, "stdout.log") for name in "ab"} == stamps
+    assert batch.file("c", "stdout.log") and not (batch.out / "jobs/c/report.xml").exists()
+
+
+def test_two_batches_cannot_share_a_folder(batch, scene, start):
+    write_jobs(scene.root, {"id": "a", "command": GATE})
+    first = start()
+    eventually(lambda: at_the_gate(scene.client))
+    second = batch.again()
+    open_gates(scene.client)
+    assert second.returncode == 125 and "another batch is running" in second.stderr
+    assert first.wait(20) == 0
+
+
+def test_a_changed_job_or_policy_runs_again_and_a_removed_job_keeps_its_result(batch):
+    batch({"id": "same"}, {"id": "changed"}, {"id": "removed", "command": "false"}, command=STAMP)
+    stamp = batch.file("same", "stdout.log")
+
+    done = batch({"id": "same"}, {"id": "changed", "command": "echo new"}, command=STAMP)
+
+    assert done.returncode == 0 and "resuming: 1 of 2" in done.stderr
+    assert (batch.file("same", "stdout.log"), batch.file("changed", "stdout.log")) == (stamp, "new\n")
+    assert batch.results["removed"]["exit_code"] == 1
+    batch.again("--env", "A=1")
+    assert batch.file("same", "stdout.log") != stamp
+
+
+@pytest.mark.parametrize(("text", "cause"), [('{"version": 2}\n', "version 2"), ("my notes", "line 1 is no result")])
+def test_a_results_file_that_is_not_ours_is_left_alone(batch, text, cause):
+    file = write(batch.out / "results.jsonl", text)
+    done = batch({"id": "a", "command": "true"})
+    assert done.returncode == 125 and cause in done.stderr
+    assert file.read_text() == text
+
+
+def test_symlinks_in_the_output_folder_are_not_written_through(batch, scene):
+    precious = write(scene.outside / "stdout.log")
+    (batch.out / "jobs").mkdir(parents=True)
+    (batch.out / "jobs/a").symlink_to(scene.outside)
+    for name in "results.jsonl", "junit.xml":
+        (batch.out / name).symlink_to(precious)
+    assert batch({"id": "a", "command": "echo ran"}).returncode == 0
+    assert (precious.read_text(), batch.file("a", "stdout.log")) == ("", "ran\n")
+
+
+def test_results_of_version_1_are_read_and_kept(tmp_path):
+    sample = Path(__file__).with_name("results-version-1.jsonl")
+    shutil.copy(sample, tmp_path / "results.jsonl")
+    with _results.opened(str(tmp_path), [], None) as results:
+        results.finish()
+    assert (tmp_path / "results.jsonl").read_text() == sample.read_text()
+    assert [outcome.status for outcome in _results._read(sample)] == ["passed", "failed", "resolved", "failed"]

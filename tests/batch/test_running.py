@@ -1,0 +1,129 @@
+import contextlib
+import os
+import pty
+import shutil
+from xml.etree import ElementTree
+
+import pytest
+from scenes import write
+
+from sandboxd_client.batch._policy import BatchPolicy
+
+PATCH = "diff --git a/README b/README\n--- a/README\n+++ b/README\n@@ -1 +1 @@\n-hello\n+patched"
+
+
+def test_each_job_has_its_own_stage_under_untrusted(batch, scene):
+    secret = write(scene.outside / "secret", "private")
+    command = f"ls; echo $0 > made; echo ran >&2; cat {secret}; echo no > /etc/made-by-a-job"
+
+    done = batch(*({"id": name, "command": ["sh", "-c", command, name]} for name in "ab"), options=["--jobs", 1])
+
+    assert done.returncode == 1
+    assert "[2/2] failed b" in done.stderr and "2 jobs: 2 failed" in done.stdout
+    assert batch.file("b", "stdout.log") == "README\n"
+    assert batch.file("b", "stderr.log").startswith("ran\n")
+    assert ("write", "/etc/made-by-a-job") in [(d["kind"], d["target"]) for d in batch.results["b"]["denials"]]
+    assert not (scene.ws / "made").exists()
+    scene.host(f"git apply {batch.out}/jobs/b/changes.patch")
+    assert (scene.ws / "made").read_text() == "b\n"
+
+
+def test_runs_options_apply_and_no_policy_turns_staging_off(batch, scene):
+    write(scene.ws / "sub/README", "hello\n")
+    write(scene.ws / "sub/deep/.env", "hidden")
+    policy = write(scene.root / "p.toml", 'version = 1\nmode = "workspace-write"\nstage = false\n')
+    shown = write(scene.outside / "shown", "outside\n")
+    options = ["--policy", policy, "--hide", "**/.env", "--env", "A=set", "--cwd", "deep", "--timeout", "1s"]
+
+    # The workspace is a folder inside a repository, where a plain `git apply` would skip the patch.
+    job = {"id": "a", "command": f"cat ../README {shown} .env; echo $A; sleep 60", "patch": PATCH, "timeout": "1h"}
+    batch(job, workspace="ws/sub", options=options)
+
+    assert batch.file("a", "stdout.log") == "patched\noutside\nset\n"
+    assert batch.results["a"]["ending"] == "timeout"
+    assert (scene.ws / "sub/README").read_text() == "hello\n"
+
+
+def test_a_policy_that_asks_for_a_copy_gets_one(batch, scene):
+    write(scene.ws / "old/file")
+    policy = write(scene.root / "p.toml", 'version = 1\nstage = "copy"\n')
+    done = batch(
+        {"id": "a", "command": ["python", "-c", "import os; os.rename('old', 'new')"]}, options=["--policy", policy]
+    )
+    assert done.returncode == 0, done
+    assert "new/file" in batch.file("a", "changes.patch")
+
+
+def test_any_id_is_safe_as_a_file_name_and_stays_text(batch, scene):
+    ids = ["../../escaped", "/", "..", "a", "A", "a_b", "a/b", "-rf", "x" * 900, "\x1b[2J\n::error::", "[/red]", "<é&>"]
+
+    done = batch(*({"id": name, "command": ["printf", "%s", name]} for name in ids))
+
+    assert done.returncode == 0, done
+    assert [batch.file(name, "stdout.log") for name in ids] == ids
+    assert len({name.lower() for name in os.listdir(batch.out / "jobs")}) == len(ids)
+    assert batch.results["a_b"]["folder"] == "jobs/a_b"
+    assert sorted(os.listdir(scene.root)) == ["home", "jobs.jsonl", "out", "outside", "ws"]
+    shown = done.stdout + done.stderr
+    assert "[/red]" in done.stdout and "\x1b" not in shown and "\n::" not in shown
+    assert "<é&>" in [case.get("name") for case in ElementTree.parse(batch.out / "junit.xml").iter("testcase")]
+
+
+def test_a_job_that_sandboxd_cannot_run_gives_125_and_is_tried_again(batch, scene):
+    tools = scene.root / "tools"
+    tools.mkdir()
+    options = ["--env", f"PATH={tools}", "--read", tools]
+    jobs = (
+        {"id": "plain", "command": "echo $RANDOM$RANDOM; exit 125"},
+        {"id": "patched", "command": ":", "patch": PATCH},
+    )
+
+    done = batch(*jobs, options=options)
+
+    assert done.returncode == 125 and "cannot run git" in done.stderr
+    assert [(r["exit_code"], r["ending"]) for r in batch.results.values()] == [(125, "exited"), (125, "error")]
+    assert ElementTree.parse(batch.out / "junit.xml").getroot().get("errors") == "1"
+    first = batch.file("plain", "stdout.log")
+
+    (tools / "git").symlink_to(shutil.which("git", path=os.defpath))
+    assert batch.again(*options).returncode == 1
+    assert batch.results["patched"]["exit_code"] == 0
+    assert batch.file("plain", "stdout.log") == first
+
+
+@pytest.mark.parametrize(("options", "cause"), [(["--jobs", "0"], "--jobs 0"), (["--mode", "lax"], "mode")])
+def test_a_bad_option_is_refused_before_anything_runs(batch, options, cause):
+    done = batch({"id": "a", "command": "true"}, options=options)
+    assert done.returncode == 125 and cause in done.stderr
+    assert not batch.out.exists()
+
+
+def test_a_terminal_gets_a_progress_bar(batch, scene):
+    write(scene.root / "jobs.jsonl", '{"id": 1, "command": "true"}\n{"id": 2, "command": "true"}\n')
+    ours, theirs = pty.openpty()
+    done = batch.again(
+        "--workspace", ".", capture_output=False, stderr=theirs, env={"TERM": "xterm", "LANG": "C.UTF-8"}
+    )
+    os.close(theirs)
+    shown = b""
+    with open(ours, "rb", buffering=0) as terminal, contextlib.suppress(OSError):
+        while data := terminal.read(4096):
+            shown += data
+    assert done.returncode == 0
+    assert "━" in shown.decode() and "2/2" in shown.decode()
+
+
+@pytest.mark.parametrize(
+    ("entry", "moved"),
+    [
+        ("/jobs/a/.env", [".env"]),
+        ("/jobs/**/.env", ["/jobs/**/.env", "**/.env"]),
+        ("/jobs/*/keys/*.pem", ["/jobs/*/keys/*.pem", "keys/*.pem"]),
+        ("/**/a/.env", ["/**/a/.env", "**/a/.env", ".env"]),
+        ("/jobs/ab/.env", ["/jobs/ab/.env"]),
+        ("**/.env", ["**/.env"]),
+    ],
+)
+def test_what_is_hidden_in_a_workspace_is_hidden_in_its_copy(entry, moved):
+    layers = BatchPolicy([{"filesystem": {"hide": [entry]}}]).for_copy_of("/jobs/a")
+    assert layers[1]["filesystem"]["hide"] == moved
