@@ -82,6 +82,7 @@ class Agent:
             "OPENAI_BASE_URL": f"{self.model.url}/v1",
             "ANTHROPIC_API_KEY": self.key,
             "OPENAI_API_KEY": self.key,
+            "SSL_CERT_DIR": str(self.scene.root / "none"),  # loading the real authorities would be a fifth of each run
         } | (env or {})
         environment = {name: value for name, value in environment.items() if value is not None}
         argv = ["agent", "--provider", self.provider, *map(str, options), *([task] if task else [])]

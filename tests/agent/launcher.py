@@ -3,6 +3,7 @@
 It first hands the tests a listening socket, which makes their model server one of this namespace.
 """
 
+import asyncio
 import gc
 import json
 import os
@@ -10,7 +11,9 @@ import socket
 import sys
 
 import anthropic
+import grpc._channel  # noqa: F401
 import openai
+from google.rpc import error_details_pb2, status_pb2  # noqa: F401
 
 from sandboxd.cli import agent, main  # noqa: F401
 from sandboxd_client.agent import _servers  # noqa: F401
@@ -20,12 +23,17 @@ with socket.create_server(("127.0.0.1", 0)) as listener:
     socket.send_fds(tests, [b"listening"], [listener.fileno()])
     url = f"http://127.0.0.1:{listener.getsockname()[1]}"
 
-# The SDKs leave much of their set-up to the first request.
-request = {"model": "warm", "messages": [{"role": "user", "content": "warm"}], "max_tokens": 1}
-with anthropic.Anthropic(base_url=url, api_key="none") as sdk:
-    sdk.messages.create(**request)
-with openai.OpenAI(base_url=url, api_key="none") as sdk:
-    sdk.chat.completions.create(**request)
+
+async def warm_up():
+    """The SDKs leave much of their set-up to the first request."""
+    request = {"model": "warm", "messages": [{"role": "user", "content": "warm"}], "max_tokens": 1}
+    async with anthropic.AsyncAnthropic(base_url=url, api_key="none") as sdk:
+        await sdk.messages.create(**request)
+    async with openai.AsyncOpenAI(base_url=url, api_key="none") as sdk:
+        await sdk.chat.completions.create(**request)
+
+
+asyncio.run(warm_up())
 gc.freeze()
 tests.send(b"ready")
 

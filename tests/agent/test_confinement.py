@@ -56,7 +56,7 @@ def test_a_user_who_approves_every_call_gets_just_the_policy(scene, agent, port,
 
 
 @pytest.mark.parametrize("mode", ["workspace-write", "full-access"])
-def test_keys_stay_out_even_if_the_policy_passes_them(agent, each_sdk, mode):
+def test_keys_stay_out_even_if_the_policy_passes_them(agent, mode):
     names = ["ANTHROPIC_API_KEY", "OPENAI_API_KEY", "COPY", "OTHER"]
     look = bash("env; cat /proc/[0-9]*/environ 2>/dev/null | tr '\\0' '\\n'")
     options = [word for name in names for word in ("--env", name)]

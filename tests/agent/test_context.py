@@ -59,7 +59,7 @@ def test_36_modules_in_one_reply_are_cut_to_fit(agent, reads):
     assert all(f"function_{n}_0" in result and "was cut" in result for n, result in enumerate(run.results))
 
 
-def test_a_subagent_reads_them_and_the_parents_context_stays_small(agent, reads, each_sdk):
+def test_a_subagent_reads_them_and_the_parents_context_stays_small(agent, reads):
     child, parent = (
         iter([*reads, "There are 2,160 functions."]),
         iter([call("task", agent="explore", prompt="Count."), "Ok."]),

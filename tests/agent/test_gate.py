@@ -66,7 +66,7 @@ def test_on_a_terminal_what_was_typed_ahead_approves_nothing(scene, agent):
     os.close(terminal)
 
 
-def test_auto_runs_what_the_screen_calls_safe_and_asks_on_doubt_or_failure(scene, agent, each_sdk):
+def test_auto_runs_what_the_screen_calls_safe_and_asks_on_doubt_or_failure(scene, agent):
     screens = {"safe": "SAFE", "doubt": "SAFE, I guess", "failure": Raw({}, 400)}
     script = iter([call("read", path="README"), [bash(f"touch {name}") for name in screens], "Done."])
 

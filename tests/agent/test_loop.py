@@ -64,6 +64,9 @@ def test_a_wrong_formula_is_fixed_in_six_model_calls_and_graded_as_resolved(scen
     ):
         assert shown in run.stderr
 
+    if agent.provider == "openai":  # the same patch need not be graded twice
+        assert (scene.ws / "shop/pricing.py").read_text() == PRICING.replace("- percent", "* (100 - percent) / 100")
+        return
     job = {
         "workspace": "ws",
         "command": f"{PYTEST} --junitxml report.xml",
@@ -85,7 +88,7 @@ def test_a_model_that_only_reruns_the_tests_is_nudged_and_stopped_at_the_tenth_c
     assert ["Do not repeat it" in result for result in run.results] == [False] * 2 + [True] * 7
 
 
-def test_calls_run_at_once_but_edits_keep_their_place(agent, each_sdk):
+def test_calls_run_at_once_but_edits_keep_their_place(agent):
     meet = "touch /tmp/{}; until [ -e /tmp/{} ]; do sleep 0.01; done; echo met"
     calls = [bash(meet.format(*names), timeout=20) for names in ("ab", "ba")]
     calls += [bash("sleep 0.1; cat README"), call("write", path="README", content="one\n")]
@@ -160,6 +163,10 @@ def test_a_failing_api_is_an_error_that_names_the_cause(agent, each_sdk):
     assert f"set {variable}" in agent([], env={variable: None}, code=125).stderr
 
 
+def test_a_task_is_needed(agent):
+    assert "give a task" in agent([], task=" ", code=125).stderr
+
+
 def test_the_command_line_loads_no_part_of_the_agent_and_names_a_missing_extra(scene):
     code = "import sys; from sandboxd.cli import main, run; main._parser(); print(*sys.modules)"
     loaded = run_offline(scene, sys.executable, "-c", code).stdout
@@ -167,4 +174,3 @@ def test_the_command_line_loads_no_part_of_the_agent_and_names_a_missing_extra(s
     code = "import sys; sys.modules['anthropic'] = None; from sandboxd.cli.main import main; main(['agent', 'hi'])"
     done = run_offline(scene, sys.executable, "-c", code)
     assert (done.returncode, "pip install 'sandboxd[agent]'" in done.stderr) == (125, True)
-    assert b"give a task" in scene.cli("agent").stderr

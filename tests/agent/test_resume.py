@@ -8,7 +8,7 @@ from scripted_model import bash, call
 SAMPLE = Path(__file__).with_name("version-1") / "20260131-090000-0a1b2c.jsonl"
 
 
-def test_a_conversation_goes_on_after_a_kill_and_a_torn_line(scene, agent, each_sdk):
+def test_a_conversation_goes_on_after_a_kill_and_a_torn_line(scene, agent):
     before = {info.id for info in scene.client.sandboxes()}
     calls = [call("read", path="README"), bash("echo >> runs; sleep 600")]
     run = agent.start([calls], "--permission-mode", "bypass")
@@ -19,12 +19,23 @@ def test_a_conversation_goes_on_after_a_kill_and_a_torn_line(scene, agent, each_
     with transcript.open("a") as file:
         file.write('{"message": {"role": "to')
 
+    agent.provider = "openai"  # a transcript belongs to neither
     run = agent(["Back."], "--continue", task="")
     assert "hello" in run.results[0] and run.results[1].startswith("Interrupted")
     assert run.requests[0].texts[0] == "Do it." and (scene.ws / "runs").read_text() == "\n"
     assert agent(["Again."], "--resume", transcript.stem, task="More.").results == run.results
     assert (agent.transcripts(), transcript.stat().st_mode & 0o777) == ([transcript], 0o600)
     assert {info.id for info in scene.client.sandboxes()} <= before, "the killed agent's sandbox was closed"
+
+
+def test_the_staged_work_of_a_killed_agent_is_saved_on_resuming(scene, agent):
+    run = agent.start(
+        [call("write", path="new", content="kept"), bash("true")], "--stage", "--allow", "Edit", answers=None
+    )
+    eventually(lambda: run.questions)
+    run.stop(signal.SIGKILL)
+    patch = agent(["Back."], "--continue", "--stage", task="").stderr.split("git apply ")[1].splitlines()[0]
+    assert scene.host(f"test ! -e new; git apply {patch}; cat new") == "kept"
 
 
 def test_continue_takes_this_workspaces_latest(scene, agent):

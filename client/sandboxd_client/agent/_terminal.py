@@ -50,6 +50,9 @@ class Terminal:
                 if not (os.isatty(0) and answer):
                     _write(2, "yes\n" if approved else "no\n")
                 return approved
+            except asyncio.CancelledError:
+                _write(2, "\n")
+                raise
             finally:
                 while self._held:
                     _write(*self._held.pop(0))
