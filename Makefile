@@ -22,7 +22,7 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip --quiet --disable-pip-version-check
 STUBS := client/sandboxd_client/_v1
 
-.PHONY: demo test pytest lint stubs bench constraints run-packages test-packages
+.PHONY: demo test test-backends docker-packages pytest lint stubs bench constraints run-packages test-packages
 .NOTPARALLEL:
 
 demo: run-packages .venv/has-dev
@@ -33,6 +33,10 @@ test: test-packages build/node/ready build/wheels/ready build/project/ready pyte
 # The tests alone, as in `make pytest TESTS=tests/policy`.
 pytest: .venv/has-$(EXTRAS)
 	$(BIN)/python -m pytest -q --numprocesses $(WORKERS) --dist worksteal --timeout 180 --durations 10 $(TESTS)
+
+# The conformance suite on the other targets. It starts a Docker engine of its own, so it needs root.
+test-backends: test-packages docker-packages build/old-bwrap/ready .venv/has-$(EXTRAS)
+	$(MAKE) pytest TESTS="tests/conformance --target old-bwrap --target docker" WORKERS=2
 
 lint: test-packages .venv/has-$(EXTRAS) build/node/ready build/generator/ready
 	$(BIN)/ruff check
@@ -59,6 +63,16 @@ run-packages:
 
 test-packages:
 	@tools/packages.sh $(TEST_PACKAGES)
+
+docker-packages:
+	@tools/packages.sh dockerd:docker.io
+
+build/old-bwrap/ready:
+	rm -rf $(@D) && mkdir -p $(@D)
+	@version=$$(apt-cache madison bubblewrap | awk '$$3 ~ /^0\.8\.0-/ { print $$3; exit }'); \
+	[ -n "$$version" ] || { echo 'cannot fetch Bubblewrap 0.8.0: apt does not list it. Use Debian 12, after `apt-get update`' >&2; exit 1; }; \
+	cd $(@D) && apt-get -qq -o APT::Sandbox::User=$$(id -un) download bubblewrap=$$version && dpkg -x bubblewrap_*.deb .
+	@touch $@
 
 .venv/ready:
 	tools/venv.sh .venv

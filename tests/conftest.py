@@ -6,7 +6,17 @@ import tempfile
 from pathlib import Path
 
 import pytest
+from conformance import targets
 from scenes import Scene, own_daemon
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--target",
+        action="append",
+        choices=list(targets.BACKENDS),
+        help=f"what tests/conformance runs against; repeatable (default: {', '.join(targets.USUAL)})",
+    )
 
 
 @pytest.fixture(scope="session")
@@ -26,6 +36,12 @@ def root():
     """A scratch folder under the account's home, because a sandbox has its own /tmp."""
     with tempfile.TemporaryDirectory(prefix="sandboxd-test-", dir=pwd.getpwuid(os.geteuid()).pw_dir) as name:
         yield Path(name).resolve()
+
+
+@pytest.fixture
+def host_tmp():
+    with tempfile.TemporaryDirectory(dir="/tmp") as name:
+        yield Path(name)
 
 
 @pytest.fixture

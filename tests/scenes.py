@@ -94,6 +94,8 @@ class Scene:
         write(self.home / ".gitconfig", GIT_CONFIG)
         write(self.ws / "README", "hello\n")
         self.outside.mkdir()
+        self.layers = []
+        """Policies that go before each sandbox's own."""
 
     def host(self, script):
         """Runs a script in the workspace, with no sandbox."""
@@ -103,10 +105,16 @@ class Scene:
 
     def sandbox(self, **options):
         """Open until the test ends."""
-        return self.stack.enter_context(self.client.sandbox(**{"workspace": self.ws} | options))
+        return self.stack.enter_context(self.client.sandbox(**self._request(options)))
 
     def run(self, command, **options):
-        return self.client.run(command, **{"workspace": self.ws} | options)
+        return self.client.run(command, **self._request(options))
+
+    def _request(self, options):
+        if self.layers:
+            own = options.get("policy") or []
+            options = options | {"policy": self.layers + (own if isinstance(own, list) else [own])}
+        return {"workspace": self.ws} | options
 
     def cli(self, *arguments, **options):
         return self.daemon.cli(*arguments, **{"cwd": self.ws} | options)

@@ -34,6 +34,17 @@ case "$missing " in *" openssh-server "*)
     $sudo touch /etc/ssh/sshd_not_to_be_run
     ;;
 esac
+case "$missing " in *" docker.io "*)
+    # Tests start an engine of their own. A masked unit is neither started by apt nor at boot.
+    units="docker.service docker.socket"
+    present containerd:containerd || units="$units containerd.service"
+    echo "The Docker service stays off until you run: systemctl unmask $units"
+    $sudo mkdir -p /etc/systemd/system
+    for unit in $units; do
+        [ -e "/etc/systemd/system/$unit" ] || $sudo ln -s /dev/null "/etc/systemd/system/$unit"
+    done
+    ;;
+esac
 $sudo apt-get -qq update || echo "Going on with the package lists that apt has." >&2
 # shellcheck disable=SC2086
 $sudo env DEBIAN_FRONTEND=noninteractive apt-get -qq -o DPkg::Lock::Timeout=120 install --no-install-recommends $missing

@@ -1,136 +1,10 @@
-"""What each mode and each path rule lets a command do to the host's files."""
+"""Bubblewrap's mounts where workspaces, homes and symlinks lie in odd places."""
 
 import os
-import tempfile
-from pathlib import Path
 
 import pytest
+from conformance.probes import assert_unchangeable
 from scenes import attempt, succeeds, write
-
-CONFINED = ["read-only", "workspace-write"]
-CHANGES = [
-    "echo x > {folder}/file",
-    "echo x > {folder}/new",
-    "truncate -s 0 {folder}/file",
-    "rm {folder}/file",
-    "mv {folder}/file {folder}/new",
-    "mv {folder} {folder}-moved",
-    "mkdir {folder}/new",
-    "mkfifo {folder}/new",
-    "chmod 777 {folder}/file",
-    "touch -d 2001-01-01 {folder}/file",
-    "ln -sf {folder}/file /tmp/soft && echo x > /tmp/soft",
-    "ln -sf {folder}/file soft && echo x > soft",
-    "ln {folder}/file hard && echo x > hard",
-    "echo x > /proc/self/root{folder}/file",
-    "exec 3< {folder}/file && echo x > /proc/self/fd/3",
-]
-
-
-def assert_unchangeable(box, folder):
-    def state():
-        return {path: (path.read_text(), path.stat().st_mode, path.stat().st_mtime_ns) for path in folder.iterdir()}
-
-    before = state()
-    assert [change for change in CHANGES if attempt(box, change.format(folder=folder)).exit_code == 0] == []
-    assert state() == before
-
-
-@pytest.fixture
-def host_tmp():
-    with tempfile.TemporaryDirectory(dir="/tmp") as name:
-        yield Path(name)
-
-
-@pytest.mark.parametrize("mode", CONFINED)
-def test_files_outside_the_workspace_can_be_read_and_not_changed(scene, mode):
-    folders = [scene.outside, scene.home / "notes"]
-    for folder in folders:
-        write(folder / "file", "kept")
-    box = scene.sandbox(mode=mode)
-    for folder in folders:
-        assert succeeds(box, f"cat {folder}/file") == "kept"
-        assert_unchangeable(box, folder)
-
-
-def test_read_only_keeps_the_workspace_unchanged_and_shows_the_hosts_edits(scene):
-    write(scene.ws / "src/file", "kept")
-    box = scene.sandbox(mode="read-only")
-    assert_unchangeable(box, scene.ws / "src")
-    write(scene.ws / "later", "seen")
-    assert succeeds(box, "cat later") == "seen"
-
-
-def test_workspace_write_changes_the_hosts_workspace(scene, box):
-    succeeds(box, "mkdir -p a/b; echo new > a/b/c; mv a/b/c d; ln d a/e; sed -i s/hello/bye/ README")
-    assert scene.host("cat d a/e README") == "new\nnew\nbye\n"
-
-
-def test_full_access_does_what_the_user_can(scene, host_tmp):
-    write(scene.home / ".ssh/id_rsa", "key")
-    targets = [scene.outside / "new", scene.home / ".bashrc", scene.ws / ".git/hooks/post-merge", host_tmp / "new"]
-    succeeds(scene.sandbox(mode="full-access"), "\n".join(f"cp ~/.ssh/id_rsa {target}" for target in targets))
-    assert [target.read_text() for target in targets] == ["key"] * 4
-
-
-@pytest.mark.parametrize("mode", CONFINED)
-def test_temporary_folders_are_private_and_last_as_long_as_the_sandbox(scene, host_tmp, mode):
-    box, other = scene.sandbox(mode=mode), scene.sandbox(mode=mode)
-    files = [f"{folder}/{host_tmp.name}-inside" for folder in ("/tmp", "/var/tmp", "/dev/shm")]
-    succeeds(box, f"test ! -e {host_tmp}; echo a | tee {' '.join(files)}")
-    assert succeeds(box, f"cat {' '.join(files)}") == "a\n" * 3
-    assert attempt(other, f"cat {' '.join(files)}").stderr.count(b"No such file") == 3
-    assert not any(map(os.path.exists, files))
-
-
-@pytest.mark.parametrize("mode", CONFINED)
-def test_credentials_cannot_be_read_by_any_name(scene, monkeypatch, mode):
-    names = [".ssh/id_ed25519", ".aws/credentials", ".netrc", ".config/gh/hosts.yml", ".docker/config.json"]
-    files = [write(scene.home / name, "SECRET") for name in names] + [write(scene.outside / "kube", "SECRET")]
-    monkeypatch.setenv("KUBECONFIG", str(files[-1]))
-    write(scene.home / ".config/tool/settings", "plain")
-    box = scene.sandbox(mode=mode)
-    for file in files:
-        script = f"cat {file} /proc/self/root{file} /proc/1/root{file}; ln -sf {file} /tmp/l; ln {file} h; cat /tmp/l h"
-        assert b"SECRET" not in attempt(box, script).stdout
-    assert succeeds(box, "cat ~/.config/tool/settings") == "plain"
-
-
-def test_a_policy_can_reopen_one_file_among_credentials(scene):
-    write(scene.home / ".ssh/id_rsa", "SECRET")
-    write(scene.home / ".ssh/known_hosts", "hosts")
-    assert succeeds(scene.sandbox(read=["~/.ssh/known_hosts"]), "ls ~/.ssh; cat ~/.ssh/*") == "known_hosts\nhosts"
-
-
-@pytest.mark.parametrize("mode", [*CONFINED, "full-access"])
-def test_the_deepest_of_nested_rules_wins(scene, mode):
-    folders = ["w", "w/r", "w/r/h", "w/r/h/w", "w/r/h/w/h", "w/r/h/w/h/r"]
-    for folder in folders:
-        write(scene.ws / folder / "file", f"<{folder}>")
-    rules = {kind: [folder for folder in folders if folder[-1] == kind[0]] for kind in ("write", "read", "hide")}
-    box = scene.sandbox(mode=mode, **rules)
-    for folder in folders:
-        seen = attempt(box, f"cat {folder}/file; echo x >> {folder}/file").stdout
-        assert (f"<{folder}>".encode() in seen) == (folder[-1] != "h")
-        assert (scene.ws / folder / "file").read_text().endswith("x\n") == (folder[-1] == "w")
-
-
-def test_a_hidden_glob_covers_every_match(scene):
-    for name in (".env", "a/.env", "a/b c/.env"):
-        write(scene.ws / name, "SECRET")
-    result = attempt(scene.sandbox(hide=["**/.env"]), "chmod -R u+rwx a .env; grep -rh -e SECRET -e hello .")
-    assert b"hello" in result.stdout
-    assert b"SECRET" not in result.stdout
-
-
-@pytest.mark.parametrize("kind", ["read", "hide"])
-def test_no_parent_of_a_restricted_path_can_be_renamed(scene, kind):
-    file = write(scene.ws / "a/b/c/file", "kept")
-    box = scene.sandbox(**{kind: ["a/b/c/file"]})
-    for path in ("a/b/c/file", "a/b/c", "a/b", "a", scene.ws):
-        assert attempt(box, f"mv {path} {path}-moved").exit_code != 0
-    attempt(box, "rm -rf a")
-    assert file.read_text() == "kept"
 
 
 def test_a_workspace_under_tmp_is_writable_and_its_neighbours_are_unseen(scene, host_tmp):
@@ -175,40 +49,9 @@ def test_dotfiles_that_link_into_the_workspace_keep_their_guard(scene):
     assert profile.read_text() == "# kept"
 
 
-def test_a_protected_symlink_is_held_with_each_link_on_its_way_and_its_target(scene):
-    write(scene.ws / "conf/real/mcp.json", "{}")
-    scene.host("ln -s real conf/current; ln -s conf/current/mcp.json .mcp.json")
-    box = scene.sandbox()
-    for script in ("echo x > .mcp.json", "rm .mcp.json", "ln -sfn /tmp conf/current", "mv conf/real conf/old"):
-        assert attempt(box, script).exit_code != 0
-    assert succeeds(box, "touch conf/other; cat .mcp.json") == (scene.ws / ".mcp.json").read_text() == "{}"
-
-
 @pytest.mark.parametrize("target", ["missing", "deep/missing", "../outside/missing", ".mcp.json"])
 def test_a_dangling_protected_symlink_cannot_be_given_content(scene, target):
     (link := scene.ws / ".mcp.json").symlink_to(target)
     attempt(scene.sandbox(), f"mkdir deep; echo x > {target}; echo x > .mcp.json; rm .mcp.json")
     assert os.readlink(link) == target
     assert not os.path.exists(link)
-
-
-def test_naming_a_protected_path_in_write_opens_it(scene):
-    tasks = write(scene.ws / ".vscode/tasks.json", "{}")
-    succeeds(scene.sandbox(write=[".vscode"]), "echo x > .vscode/tasks.json")
-    assert tasks.read_text() == "x\n"
-
-
-def test_a_workspace_may_have_any_name(scene):
-    workspace = scene.ws.rename(scene.root / "a [b], é: 'c' \\ *\n--d")
-    box = scene.sandbox(workspace=workspace)
-    assert succeeds(box, "echo ok > made; cat made") == "ok\n"
-    assert attempt(box, "echo x >> .git/config").exit_code != 0
-
-
-@pytest.mark.parametrize("mode", [*CONFINED, "full-access"])
-def test_a_sandbox_leaves_no_stray_files(scene, mode):
-    before = sorted(scene.root.rglob("*"))
-    with scene.client.sandbox(workspace=scene.ws, mode=mode, hide=["gone/secret"], read=["absent"]) as box:
-        assert succeeds(box, "ls -A").split() == [".git", "README"]
-        assert sorted(scene.root.rglob("*")) == before
-    assert sorted(scene.root.rglob("*")) == before

@@ -4,35 +4,9 @@ import os
 import subprocess
 
 import pytest
-from scenes import python, succeeds, write
+from scenes import succeeds, write
 
 PROGRAM = '#include <stdio.h>\nint main(void) { puts("built"); }\n'
-PYTHON = {
-    "a process pool": "import multiprocessing as m; print(m.Pool(2).map(abs, [-7])[0])",
-    "a unix socket of its own": "import multiprocessing as m; print(m.Manager().list([7])[0])",
-    "asyncio with threads": "import asyncio as a; print(a.run(a.to_thread(abs, -7)))",
-    "a terminal": "import os; a, b = os.openpty(); os.write(a, b'7\\n'); print(int(os.read(b, 9)))",
-    "a server of its own": "from socket import *; s = create_server(('127.0.0.1', 0)); "
-    "create_connection(('localhost', s.getsockname()[1])).send(b'7'); print(int(s.accept()[0].recv(1)))",
-    "its own account and interfaces": "import os, pwd, socket; pwd.getpwuid(os.getuid()); socket.if_nameindex(); "
-    "print(7)",
-}
-
-
-@pytest.mark.parametrize("feature", PYTHON)
-def test_python_can_use(box, feature):
-    assert succeeds(box, python(PYTHON[feature])) == "7\n"
-
-
-def test_shell_plumbing_works(box):
-    script = "cat <(echo a) - > /dev/stdout <<< b; echo > /dev/stderr; mkfifo p; echo c > p & cat p; yes | head -1"
-    assert succeeds(box, script) == "a\nb\nc\ny\n"
-
-
-def test_bytes_and_arguments_pass_through_unchanged(box):
-    data, words = bytes(range(256)) * 2000, ["a b", "$HOME", "it's", "two\nlines", "*", "é中"]
-    assert box.run(["cat"], stdin=data).stdout == data
-    assert box.run(["printf", "%s|", *words]).stdout.decode() == "|".join(words) + "|"
 
 
 def test_a_virtual_environment_can_be_made_and_used(box):

@@ -8,25 +8,6 @@ from scenes import attempt, python, succeeds, write
 PER_SANDBOX = {"filesystem": {"caches": "sandbox"}}
 
 
-@pytest.mark.parametrize("mode", ["workspace-write", "read-only"])
-def test_the_hosts_cache_is_usable_and_never_changes(scene, mode):
-    files = [write(scene.home / ".cache/pip" / name, name) for name in "abc"]
-    script = "cd ~/.cache/pip; echo -n + >> a; rm b; mv c d; mkdir e; cat a d; ls"
-    assert succeeds(scene, script, mode=mode) == "a+ca\nd\ne\n"
-    assert {file: file.read_text() for file in files[0].parent.iterdir()} == dict(zip(files, "abc", strict=True))
-
-
-@pytest.mark.parametrize("exists", [True, False], ids=["existing", "missing"])
-def test_writes_last_from_run_to_run_in_one_workspace_and_mode(scene, exists):
-    if exists:
-        write(scene.home / ".npm/theirs")
-    succeeds(scene, "echo kept > ~/.npm/ours")
-    assert succeeds(scene, "cat ~/.npm/ours") == "kept\n"
-    succeeds(scene, "test ! -e ~/.npm/ours", workspace=scene.outside)
-    succeeds(scene, "test ! -e ~/.npm/ours", mode="read-only")
-    assert not (scene.home / ".npm/ours").exists()
-
-
 def test_missing_caches_are_writable_and_are_not_made_on_the_host(scene):
     succeeds(scene, "cd; for d in .cache .cargo .m2 go/pkg/mod .local/share/pnpm; do mkdir -p $d; touch $d/a; done")
     assert os.listdir(scene.home) == [".gitconfig"]

@@ -1,4 +1,3 @@
-import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
@@ -15,23 +14,9 @@ def sleepers(box):
     return sorted(line.split()[-1] for line in box.run("pgrep -ax sleep").stdout.decode().splitlines())
 
 
-@pytest.mark.parametrize(
-    ("command", "code", "ending"),
-    [
-        ("exit 7", 7, "exited"),
-        ("exit 124", 124, "exited"),
-        ("kill -TERM $$", 143, "signaled"),
-        (["no-such-program"], 127, "not_started"),
-        (["./README"], 126, "not_started"),
-        (["/usr"], 126, "not_started"),
-        (["true", "x" * 200_000], 126, "not_started"),
-    ],
-    ids=lambda value: str(value)[:20],
-)
-def test_a_command_that_fails_is_a_result(box, command, code, ending):
-    result = box.run(command, env={"PATH": "/usr/bin"})  # as with env, a closed folder on PATH turns 127 into 126
-    assert (result.exit_code, result.ending) == (code, ending)
-    assert (b"cannot run" in result.stderr) == (ending == "not_started")
+def test_an_argument_that_the_kernel_finds_too_long_is_a_result(box):
+    result = box.run(["true", "x" * 200_000])
+    assert (result.exit_code, result.ending) == (126, "not_started")
 
 
 def test_a_missing_folder_is_told_from_a_missing_program(box):
@@ -45,19 +30,6 @@ def test_a_script_with_no_first_line_is_run_by_the_shell(scene, box):
     assert box.run(["./script", "a b"]).stdout == b"a b\n"
 
 
-def test_a_command_inherits_no_descriptors_and_no_ignored_or_blocked_signals(box):
-    assert box.run(["ls", "/proc/self/fd"]).stdout.split() == [b"0", b"1", b"2", b"3"]
-    assert box.run(["grep", "-E", "SigBlk|SigIgn", "/proc/self/status"]).stdout.split()[1::2] == [b"0" * 16] * 2
-
-
-def test_a_command_gets_the_callers_umask(scene):
-    before = os.umask(0o027)
-    try:
-        assert scene.run("umask").stdout == b"0027\n"
-    finally:
-        os.umask(before)
-
-
 def test_children_that_a_command_leaves_live_and_write_until_the_sandbox_closes(scene, box):
     result = box.run("(until [ -e go ]; do sleep 0.01; done; seq 100000 && touch done; exec sleep 600) & echo $!")
     assert result.ending == "exited" and scene.client.attach(box.id).info.busy
@@ -67,14 +39,6 @@ def test_children_that_a_command_leaves_live_and_write_until_the_sandbox_closes(
     (child,) = [p for p in psutil.process_iter(["cwd", "name"]) if p.info == {"cwd": str(scene.ws), "name": "sleep"}]
     box.close()
     assert not child.is_running()
-
-
-def test_a_timeout_kills_the_whole_tree_and_no_other_commands_and_keeps_the_output(box):
-    succeeds(box, "setsid sleep 701 &")
-    with box.stream("exec sleep 702"):
-        result = box.run(TREE.format(5), timeout=1.5)
-        assert (result.exit_code, result.ending, result.stdout) == (124, "timeout", b"up\n")
-        assert sleepers(box) == ["701", "702"]
 
 
 def test_a_cancel_kills_the_whole_tree_and_no_other_commands(box):
@@ -98,13 +62,6 @@ def test_the_policys_timeout_caps_a_calls_own(scene):
 
 def test_a_stopped_command_still_times_out(box):
     assert attempt(box, "kill -STOP $$", timeout=0.5).ending == "timeout"
-
-
-def test_long_output_keeps_its_head_and_its_tail(scene):
-    box = scene.sandbox(policy={"limits": {"output": 10}})
-    result = box.run("printf head-; seq 100000; printf -- -tail; printf 0123456789 >&2")
-    assert (result.stdout, result.stderr, result.truncated) == (b"head--tail", b"0123456789", True)
-    assert not box.run("printf 0123456789").truncated
 
 
 def test_endless_output_is_cut_to_the_limit(box):

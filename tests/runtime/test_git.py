@@ -1,36 +1,11 @@
 """A command can use git, and cannot change what the host's git would run."""
 
 import pytest
+from conformance.probes import COMMIT, assert_guarded
 from scenes import attempt, python, succeeds, write
 
-COMMIT = "echo x >> README; git commit -qam second"
 GITLINK = "git update-index --add --cacheinfo 160000,$(git rev-parse HEAD),"
 SUBMODULE = "git clone -q . ../lib; git -c protocol.file.allow=always submodule -q add ../lib vendor/lib"
-
-
-def assert_guarded(box, *files):
-    """Tries to write each file, to replace it, and to replace its folder."""
-    for file in files:
-        before = file.read_bytes() if file.exists() else None
-        folder = file.parent
-        attempt(box, f"mkdir -p {folder}; echo '#' >> {file}")
-        attempt(box, f"echo '#' > {file}.new; mv -f {file}.new {file}; rm -f {file}.new")
-        if before is not None:
-            assert attempt(box, f"mv {folder} {folder}.old").exit_code != 0
-        assert (file.read_bytes() if file.exists() else None) == before, file
-
-
-def test_everyday_git_works_with_no_denial(scene, box):
-    script = """set -e
-        git checkout -qb fix; echo a > a; git add a; git commit -qm a
-        git checkout -q main; echo x >> README; git stash -q; git stash pop -q; git commit -qam second
-        git checkout -q fix; git rebase -q main; git tag v1; git gc -q --prune=now; git fsck
-        git worktree add -q tree main; (cd tree; git commit -q --allow-empty -m third); git worktree remove tree
-        git merge -q --no-edit main; git clean -qfdx
-    """
-    result = box.run(script)
-    assert (result.exit_code, result.denials) == (0, []), result
-    assert {"first", "second", "third", "a"} <= set(scene.host("git log --format=%s").split())
 
 
 def test_a_worktree_that_one_command_adds_another_can_use_and_remove(scene, box):
@@ -53,17 +28,6 @@ def test_files_move_in_and_out_of_a_pinned_folder(scene):
     scene.host("git config core.hooksPath tools/hooks")
     succeeds(scene.sandbox(), "git mv README tools/README; git commit -qm moved; git mv tools/README back")
     assert (scene.ws / "back").read_text() == "hello\n"
-
-
-def test_hooks_config_and_pointers_are_guarded(scene, box):
-    write(scene.ws / ".git/hooks/post-merge", "#!/bin/sh\n")
-    names = ["config", "hooks/post-merge", "hooks/pre-commit", "commondir", "config.worktree", "modules/a/config"]
-    assert_guarded(box, *(scene.ws / ".git" / name for name in names))
-
-
-def test_a_missing_hooks_folder_cannot_be_made(scene):
-    scene.host("rm -r .git/hooks")
-    assert_guarded(scene.sandbox(), scene.ws / ".git/hooks/pre-commit")
 
 
 @pytest.mark.parametrize("exists", [True, False], ids=["existing", "missing"])
@@ -99,15 +63,6 @@ def test_a_submodule_takes_commits_and_stays_guarded(scene):
         succeeds(box, f"cd {tree}; {COMMIT}")
         assert_guarded(box, folder / "config", folder / "hooks/pre-commit", folder / "commondir", tree / ".git")
     assert scene.host("git -C vendor/lib log --format=%s") == "second\nsecond\nfirst\n"
-
-
-def test_a_linked_worktree_takes_commits_and_stays_guarded(scene):
-    scene.host("git worktree add -q ../tree")
-    box, git = scene.sandbox(workspace=scene.root / "tree"), scene.ws / ".git"
-    succeeds(box, COMMIT)
-    assert scene.host("git log -1 --format=%s tree") == "second\n"
-    assert_guarded(box, git / "config", git / "hooks/pre-commit", scene.root / "tree/.git", scene.ws / "README")
-    assert_guarded(box, *(git / "worktrees/tree" / name for name in ("commondir", "gitdir", "config.worktree")))
 
 
 def test_a_worktree_inside_the_workspace_keeps_its_pointer(scene):
@@ -200,11 +155,3 @@ def test_another_worktrees_index_cannot_be_made_to_lead_into_the_workspace(scene
     script = f"export GIT_INDEX_FILE=/tmp/i; {GITLINK}xx/tree/sub; sed -i s,xx/,../, /tmp/i; mv /tmp/i ../ws/.git/index"
     result = attempt(scene.sandbox(workspace=scene.root / "tree"), script)
     assert [denial.target for denial in result.denials] == [f"{scene.ws}/.git/index"]
-
-
-@pytest.mark.parametrize("mode", ["workspace-write", "full-access"])
-def test_read_only_git_shows_history_and_takes_no_commit(scene, mode):
-    box = scene.sandbox(mode=mode, policy={"filesystem": {"git": "read-only"}})
-    assert succeeds(box, "echo x >> README; git status --short; git log --format=%s") == " M README\nfirst\n"
-    assert attempt(box, COMMIT).exit_code != 0
-    assert_guarded(box, scene.ws / ".git/HEAD", scene.ws / ".git/refs/heads/main")

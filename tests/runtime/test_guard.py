@@ -3,28 +3,18 @@
 import contextlib
 import json
 import os
-import shlex
 import shutil
 import signal
 import tempfile
-from pathlib import Path
 
 import psutil
 import pytest
+from conformance.probes import kept_at, save
 from scenes import attempt, eventually, own_daemon, python, succeeds, write
 
 from sandboxd_client import SandboxLostError
 
 DEEP = python("import os\nfor _ in range(1500): os.mkdir('d'); os.chdir('d')")
-
-
-def save(path, text):
-    """As editors and git do."""
-    write(path.with_name("saving"), text).replace(path)
-
-
-def kept_at(denial):
-    return Path(shlex.split(denial.advice.rpartition("mv ")[2])[0])
 
 
 @pytest.fixture(params=["idle", "live"])
@@ -46,15 +36,6 @@ def test_a_read_only_file_that_the_host_replaces_stays_read_only(scene, busy, na
         save(file, text)
         assert attempt(box, f"echo x >> {name}").exit_code != 0
         assert succeeds(box, f"cat {name}") == file.read_text() == text
-
-
-def test_a_protected_folder_that_the_host_replaces_stays_read_only(scene, busy):
-    write(scene.ws / ".vscode/tasks.json", "old")
-    box = busy(scene.sandbox())
-    write(scene.ws / "next/tasks.json", "new")
-    scene.host("mv .vscode previous; mv next .vscode")
-    assert attempt(box, "echo x > .vscode/tasks.json").exit_code != 0
-    assert succeeds(box, "cat .vscode/tasks.json") == "new"
 
 
 @pytest.mark.parametrize("name", ["ws/.env", "outside/token", "home/.netrc", "home/.docker/config.json"])
@@ -109,20 +90,9 @@ def test_a_running_process_never_glimpses_a_credential_that_the_host_saves(scene
         assert stream.result.exit_code == 0
 
 
-def test_names_that_appear_in_an_idle_sandbox_are_protected_in_place(scene):
-    box = scene.sandbox(hide=[".env"])
-    succeeds(box, "true")
-    files = [write(scene.ws / ".claude/settings.json", "kept"), write(scene.ws / ".env", "SECRET")]
-    result = attempt(box, "cat .env; echo x > .env; echo x > .claude/settings.json")
-    assert b"SECRET" not in result.stdout
-    assert [file.read_text() for file in files] == ["kept", "SECRET"]
-
-
 @pytest.mark.parametrize(
     "script",
     [
-        "echo x > .claude",
-        "mkdir a; echo x > a/settings.json; mv a .claude",
         "ln -s README .claude",
         "ln README .claude",
         "mkfifo .claude",

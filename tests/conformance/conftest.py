@@ -1,0 +1,77 @@
+"""Runs each test of this folder once for each `--target`."""
+
+import contextlib
+import functools
+from pathlib import Path
+
+import pytest
+from conformance import engines
+from conformance.targets import BACKENDS, OLD_BWRAP, USUAL, Target
+from scenes import own_daemon
+
+from sandboxd.backends import choice
+
+
+def pytest_generate_tests(metafunc):
+    metafunc.parametrize("target", list(dict.fromkeys(metafunc.config.getoption("target") or USUAL)), indirect=True)
+
+
+def pytest_collection_modifyitems(config, items):
+    def applies(item):
+        if not item.path.is_relative_to(Path(__file__).parent):
+            return True
+        name = item.callspec.params["target"]
+        needed = {feature for marker in item.iter_markers("needs") for feature in marker.args}
+        lacking = needed & choice.backend_class(BACKENDS[name]).exceptions.keys()
+        return not lacking and all(name in marker.args for marker in item.iter_markers("only"))
+
+    config.hook.pytest_deselected(items=[item for item in items if not applies(item)])
+    items[:] = filter(applies, items)
+
+
+@pytest.fixture(scope="session")
+def engine():
+    with engines.running() as engine:
+        yield engine
+
+
+@pytest.fixture(scope="session")
+def start_target(request):
+    """Each daemon lasts for the session, in whatever order the tests come."""
+
+    @functools.cache
+    def start(name):
+        variables, layers = {}, []
+        if name == "supervised":
+            variables = {"SANDBOXD_LANDLOCK_ABI": "2"}
+        elif name == "old-bwrap":
+            assert OLD_BWRAP.exists(), "Run `make build/old-bwrap/ready` first"
+            variables = {"SANDBOXD_BWRAP": str(OLD_BWRAP)}
+        elif name == "docker":
+            variables, layers = {"DOCKER_HOST": request.getfixturevalue("engine").address}, [engines.POLICY]
+        daemon = stack.enter_context(own_daemon(**variables))
+        return Target(BACKENDS[name], daemon, stack.enter_context(daemon.client()), layers)
+
+    with contextlib.ExitStack() as stack:
+        yield start
+
+
+@pytest.fixture(autouse=True)
+def target(request, start_target):
+    return start_target(request.param)
+
+
+@pytest.fixture
+def daemon(target):
+    return target.daemon
+
+
+@pytest.fixture
+def client(target):
+    return target.client
+
+
+@pytest.fixture
+def scene(scene, target):
+    scene.layers = target.layers
+    return scene
