@@ -59,9 +59,7 @@ async def _edit(sandbox: Sandbox, call: inputs.Edit) -> ToolResult:
         data = file.read(found.st_size) if small else await asyncio.to_thread(file.read, found.st_size)
     old, new = _as_in(data, call.old.encode(), call.new.encode())
     if (at := data.find(old)) < 0:
-        loose = old.strip() and b"".join(old.split()) in data.translate(None, b" \t\r\n")
-        hint = "It does occur with other spaces, tabs or line breaks. " if loose else ""
-        raise ToolError(f"`old` was not found in {call.path}. {hint}Read the file, and copy the text exactly.")
+        raise ToolError(f"`old` was not found in {call.path}. {_why_missing(data, call.old)}")
     line, count = data.count(b"\n", 0, at) + 1, data.count(old)
     if not call.all and (again := data.find(old, at + 1)) >= 0:
         second = data.count(b"\n", 0, again) + 1
@@ -78,11 +76,27 @@ def _as_in(data: bytes, old: bytes, new: bytes) -> tuple[bytes, bytes]:
     """A model sees and writes \\n, also where the file has \\r\\n."""
     crlf_old, crlf_new = (re.sub(rb"(?<!\r)\n", b"\r\n", text) for text in (old, new))
     only_crlf = 0 < data.count(b"\r\n") == data.count(b"\n")
-    return (
-        (crlf_old, crlf_new)
-        if (only_crlf and b"\r" not in old) or (old not in data and crlf_old in data)
-        else (old, new)
-    )
+    if (only_crlf and b"\r" not in old) or (old not in data and crlf_old in data):
+        return crlf_old, crlf_new
+    if old not in data and b"\r" not in old and b"\r\n" in data:  # its lines may end in both ways
+        plain = data.replace(b"\r\n", b"\n")
+        if (at := plain.find(old)) >= 0 and plain.find(old, at + 1) < 0:
+            line = plain.count(b"\n", 0, at)
+            lines = data.split(b"\n", line + old.count(b"\n"))[line:-1]
+            *whole, last = old.split(b"\n")
+            ends = (b"\r\n" if found.endswith(b"\r") else b"\n" for found in lines)
+            return b"".join(map(bytes.__add__, whole, ends)) + last, new
+    return old, new
+
+
+def _why_missing(data: bytes, old: str) -> str:
+    if "\ufffd" in old:
+        return "\ufffd stands for bytes that are not UTF-8, so choose text without it, or use `bash`: sed, iconv."
+    if b"\0" in data[:SMALL_BYTES]:
+        return "The file is not UTF-8 text. Use `bash`: file, iconv."
+    loose = old.strip() and b"".join(old.encode().split()) in data.translate(None, b" \t\r\n")
+    hint = "It does occur with other spaces, tabs or line breaks. " if loose else ""
+    return f"{hint}Read the file, and copy the text exactly, without line numbers."
 
 
 def _check_size(call: inputs.Edit, size: int) -> None:

@@ -46,6 +46,12 @@ class Bash(Input):
     background: bool = Field(default=False, description="Start it on a terminal, and return a job id at once.")
     restart: bool = Field(default=False, description="First forget the working folder, variables and functions.")
 
+    @model_validator(mode="before")
+    @classmethod
+    def _only_restart(cls, data: object) -> object:
+        alone = isinstance(data, dict) and data.get("restart") is True and not data.get("command")
+        return {"restart": True, "command": "echo The shell was restarted."} if alone else data
+
 
 class Job(Input):
     """Work with a background command. Every action returns the output that is new since the last one."""

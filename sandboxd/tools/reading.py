@@ -52,7 +52,7 @@ def _show(file: io.BufferedReader, size: int, call: inputs.Read) -> ToolResult:
     with file:
         start = file.peek()[:8192]
         for media_type, signature in _IMAGES.items():
-            if re.match(signature, start):
+            if re.match(signature, start) and b"\0" in start:  # a model's API refuses text that is sent as an image
                 if size > MAX_IMAGE_BYTES:
                     raise ToolError(f"{call.path} is an image of over {MAX_IMAGE_BYTES:,} bytes. Make a smaller copy.")
                 return ToolResult(

@@ -1,6 +1,7 @@
 """Puts what happened into words for a model."""
 
 import dataclasses
+import errno
 import itertools
 import os
 import re
@@ -30,6 +31,8 @@ def file_error(sandbox: Sandbox, error: OSError, verb: str, path: str, hint: str
     denial = files.denial_of(sandbox, error, "write" if verb in ("write", "edit") else "read", os.fsencode(path))
     if isinstance(error, files.QuarantinedError):
         return ToolError(f"Cannot {verb} {path}.", denial)
+    if error.errno == errno.ENOENT and not os.path.isabs(path):
+        hint += f" A relative path starts at {sandbox.resolved.places.start}, wherever the shell has gone."
     return ToolError(f"Cannot {verb} {path}: {error.strerror}.{'' if denial or not hint else ' ' + hint}", denial)
 
 

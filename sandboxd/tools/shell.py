@@ -34,16 +34,22 @@ _NEVER_BLOCK = {
 
 # The state and the command arrive on stdin, where neither has a size limit. This is one line, so that bash numbers the
 # command's lines from 1. The state is saved twice over: a command may exit early, or set an EXIT trap of its own.
+# _OLD_VIRTUAL_* are what a Python virtual environment's `deactivate` restores.
 _WRAPPER = b"""\
 __sandboxd_save() { builtin trap - ERR DEBUG RETURN; builtin set +aeuvxC; [[ $__sandboxd_file ]] && {
 builtin export -n PWD SHLVL SANDBOXD_COMMAND __sandboxd_status;
 builtin printf '%s\\0' "$PWD"; builtin declare -f; builtin printf '\\0';
 builtin compgen -e; builtin printf '\\0'; builtin shopt -p extglob; builtin umask -p; builtin declare -px;
-builtin printf '\\0'; } > "$__sandboxd_file"; __sandboxd_file=; };
+builtin declare -p __sandboxd_none ${!_OLD_VIRTUAL_*}; builtin printf '\\0'; } > "$__sandboxd_file";
+__sandboxd_file=; };
 builtin source /dev/stdin 2>/dev/null; if [[ -t 1 ]]; then exec 0<&1; else exec </dev/null; fi;
 builtin trap '{ __sandboxd_save; } &>/dev/null' EXIT; builtin eval -- "$__sandboxd_command";
 { __sandboxd_status=$?; __sandboxd_save; } &>/dev/null; builtin exit "$__sandboxd_status"\
 """.replace(b"\n", b" ")
+# At the end of its stdin, Vim waits for keys on its stderr. Without that it gives up, and its scripts still run.
+_FIRST = """__sandboxd_vim() { [[ -t 2 ]] && { command "$@"; return; }; command "$@" 2>/dev/null || {
+set -- $?; echo; echo "There is no terminal here. Change files with a tool, or with sed."; return "$1"; }; }
+for name in vi vim view; do type -P $name && eval "$name() { __sandboxd_vim $name \\"\\$@\\"; }"; done; :"""
 _NOT_CARRIED = "[Changes to the working folder, variables and functions did not carry over from this call.]"
 
 
@@ -64,7 +70,7 @@ class Shell:
 
     async def run(self, command: str, timeout: float | None) -> ToolResult:
         if not self._first:  # to tell, among parallel calls, those that changed the state from those that did not
-            self._first = (await self._run(":", DEFAULT_SECONDS, None))[2]
+            self._first = (await self._run(_FIRST, DEFAULT_SECONDS, None))[2]
             self._state = self._state or self._first
         before, timeout = self._state, timeout or DEFAULT_SECONDS
         execution, result, after = await self._run(command, timeout, before)

@@ -82,3 +82,19 @@ def test_a_write_that_the_policy_refuses_is_an_explained_error(box, scene, path)
     assert result.is_error and "denied writing" in result.text and result.denials[0].kind == "write"
     assert not (scene.ws / os.path.expanduser(path)).exists()
     assert sorted(os.listdir(scene.ws)) == [".git", "README", "link"]
+
+
+@pytest.mark.parametrize(
+    ("old", "after"), [("a\nb\nc", b"0\nz\r\nd"), ("\nb\nc\n", b"0\nazd"), ("0\na\nb\nc\nd", b"z")]
+)
+def test_text_copied_from_a_file_with_mixed_line_endings_is_found(ok, scene, old, after):
+    (scene.ws / "a").write_bytes(b"0\na\r\nb\nc\r\nd")
+    ok("edit", path="a", old=old, new="z")
+    assert (scene.ws / "a").read_bytes() == after
+
+
+def test_text_that_can_never_match_is_not_met_with_advice_to_copy_it_again(fails, scene):
+    (scene.ws / "latin").write_bytes(b"caf\xe9")
+    (scene.ws / "wide").write_text("cafe", "utf-16")
+    assert "not UTF-8" in fails("edit", path="latin", old="caf\ufffd", new="")
+    assert "not UTF-8" in fails("edit", path="wide", old="cafe", new="")

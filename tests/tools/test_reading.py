@@ -61,3 +61,13 @@ def test_a_hidden_file_is_an_explained_error_under_any_name(scene):
         result = box.call("read", {"path": path})
         assert result.is_error and "denied reading" in result.text and "SECRET" not in result.text
     assert box.call("grep", {"pattern": "SECRET|hello"}).text == "README:1:hello"
+
+
+def test_text_that_starts_like_an_image_is_text(ok, scene):
+    (scene.ws / "notes").write_text("GIF89a is a format\n")
+    assert ok("read", path="notes") == "     1\tGIF89a is a format"
+
+
+def test_a_miss_after_a_cd_says_where_relative_paths_start(ok, fails, scene):
+    ok("bash", command="mkdir sub; cd sub; touch a")
+    assert f"starts at {scene.ws}," in fails("read", path="a")

@@ -148,3 +148,22 @@ def test_a_denial_is_an_explained_error(box, scene, background):
     assert result.is_error and f"denied writing {target}" in result.text and "tell the user" in result.text
     assert [(denial.kind, denial.target) for denial in result.denials] == [("write", str(target))]
     assert not target.exists()
+
+
+def test_vi_gives_up_without_a_terminal_but_still_runs_a_script(box, ok, scene):
+    result = box.call("bash", {"command": "vi README", "timeout": 30})
+    assert result.exit_code == 1 and "no terminal" in result.text
+    assert ok("bash", command="printf 's/hello/bye/\\nwq\\n' | vi -es README; cat README") == "bye\n"
+
+
+def test_a_virtual_environment_stays_active_until_it_is_deactivated(ok, scene):
+    before = ok("bash", command="echo $PATH")
+    ok("bash", command="python3 -m venv --without-pip v; . v/bin/activate")
+    assert ok("bash", command="command -v python") == f"{scene.ws}/v/bin/python\n"
+    assert ok("bash", command="deactivate; echo $PATH") == before
+
+
+def test_a_restart_needs_no_command(ok):
+    ok("bash", command="export A=1")
+    assert "restarted" in ok("bash", restart=True)
+    assert ok("bash", command="echo ${A-unset}") == "unset\n"

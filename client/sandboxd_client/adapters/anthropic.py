@@ -101,8 +101,7 @@ async def _bash(box: Box, input: object, timeout: float) -> ToolResult:
     call = _Bash.model_validate(input)
     if not call.command and not call.restart:
         return ToolResult("Bad input: give a command, or set restart.", is_error=True)
-    command = call.command or "echo The shell was restarted."
-    return await box.call("bash", command=command, restart=call.restart, timeout=timeout)
+    return await box.call("bash", command=call.command, restart=call.restart, timeout=timeout)
 
 
 class _Editor(BaseModel):
