@@ -9,9 +9,9 @@ TEST_PACKAGES := $(RUN_PACKAGES) gcc:gcc libc6-dev make:make node:nodejs npm:npm
 NODE_PACKAGES := @bufbuild/buf@1.76.0 @grpc/grpc-js@1.14.7 @grpc/proto-loader@0.8.1 @microsoft/jest-sarif@1.0.0-beta.0
 # Stubs refuse to load on a grpcio or protobuf older than their generator's, so this is the floor in pyproject.toml.
 GENERATOR := grpcio-tools==1.71.0
-# What bench/ compares with: SWE-ReX's local runtime, and those of its imports that .venv lacks.
-PEERS := swe-rex==1.4.0 bashlex==0.18 pexpect==4.9.0 ptyprocess==0.7.0
-CODEX := @openai/codex@0.177.3
+# What bench/ compares with: sandlock, SWE-ReX's local runtime, and those of its imports that .venv lacks.
+PEERS := swe-rex==1.4.0 bashlex==0.18 pexpect==4.9.0 ptyprocess==0.7.0 sandlock==0.9.0
+NODE_PEERS := @openai/codex@0.177.3 @anthropic-ai/sandbox-runtime@0.0.78
 # The real project whose source tests/batch grades.
 PROJECT := iniconfig==2.3.1
 
@@ -51,7 +51,9 @@ stubs: build/generator/ready
 	tools/stubs.sh build/generator/bin/python $(STUBS)
 
 # `make bench TOPICS=commands` runs one file of bench/.
-bench: test-packages .venv/has-$(EXTRAS) build/peers/ready build/codex/ready
+bench: test-packages .venv/has-$(EXTRAS) build/peers/ready build/node-peers/ready
+	@tools/packages.sh socat:socat # for sandbox-runtime
+	$(BIN)/python -m compileall -q sandboxd client # as an install does
 	PYTHONPATH=build/peers $(BIN)/python -m bench $(TOPICS)
 
 # Pins whatever pyproject.toml has gained. To upgrade a package, first delete its line and .venv.
@@ -97,9 +99,9 @@ build/node/ready: Makefile
 	npm install --prefix $(@D) --no-package-lock --no-audit --no-fund --ignore-scripts --loglevel error $(NODE_PACKAGES)
 	@touch $@
 
-build/codex/ready: Makefile
+build/node-peers/ready: Makefile
 	mkdir -p $(@D)
-	npm install --prefix $(@D) --no-package-lock --no-audit --no-fund --ignore-scripts --loglevel error $(CODEX)
+	npm install --prefix $(@D) --no-package-lock --no-audit --no-fund --ignore-scripts --loglevel error $(NODE_PEERS)
 	@touch $@
 
 build/project/ready: Makefile | .venv/ready

@@ -8,10 +8,10 @@ import platform
 import sys
 
 from bench import topics
-from bench.measure import Comparison, measure
+from bench.measure import Amount, Comparison, measure
 from bench.site import scratch_site
 
-ROW = "{:<36} {:>9} {:>9}   {:<22} {:>9} {:>9} {:>7}  {}"
+ROW = "{:<38} {:>9} {:>9}   {:<22} {:>9} {:>9} {:>7}  {}"
 
 
 def main() -> int:
@@ -40,8 +40,12 @@ def again() -> list[str]:
     return [sys.executable, "-m", "bench", "--isolated", *sys.argv[1:]]
 
 
-def report(comparison: Comparison) -> bool:
+def report(comparison: Comparison | Amount) -> bool:
     """Measures and prints one row. Returns whether its target, if any, is met."""
+    if isinstance(comparison, Amount):
+        met, value = comparison.value <= comparison.target, f"{comparison.value:.1f} {comparison.unit}"
+        print(ROW.format(comparison.name, value, *[""] * 5, f"{comparison.target:g} {'met' if met else 'MISSED'}"))
+        return met
     ours, peer = measure(comparison)
     ratio = ours.median / peer.median
     met = comparison.target is None or ratio <= comparison.target

@@ -20,6 +20,17 @@ class Comparison:
     warm_up: int = 3
     pause: float = 0.0  # untimed seconds before each call, on both sides
     share: int = 1  # how many times over `ours` does the peer's work in one call
+    before: Callable[[], object] = lambda: None  # untimed, before each call of ours
+
+
+@dataclass(frozen=True)
+class Amount:
+    """A figure that is no time."""
+
+    name: str
+    value: float
+    unit: str
+    target: float  # the most that it may be
 
 
 @dataclass(frozen=True)
@@ -37,6 +48,7 @@ def measure(comparison: Comparison) -> tuple[Timing, Timing]:
     ours: list[float] = []
     peer: list[float] = []
     for _ in range(comparison.warm_up + comparison.rounds):
+        comparison.before()
         for work, seconds in (comparison.ours, ours), (comparison.peer, peer):
             if comparison.pause:
                 time.sleep(comparison.pause)

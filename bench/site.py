@@ -17,11 +17,19 @@ SANDBOXD = str(Path(sys.executable).with_name("sandboxd"))
 @dataclass(frozen=True)
 class Site:
     workspace: Path
+    scratch: Path
     client: Client
 
-    def host(self, *command: str) -> None:
+    def host(self, *command: str, **variables: str) -> None:
         """Runs a program in the workspace, with no sandbox of ours around it."""
-        subprocess.run(command, cwd=self.workspace, stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL, check=True)
+        subprocess.run(
+            command,
+            cwd=self.workspace,
+            env=os.environ | variables if variables else None,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+            check=True,
+        )
 
 
 def succeeded(result: Result) -> Result:
@@ -35,14 +43,15 @@ def scratch_site() -> Iterator[Site]:
     """The home is the user's real one, since what it holds is part of a sandbox's cost."""
     with (
         tempfile.TemporaryDirectory(prefix="sandboxd-") as state,
-        tempfile.TemporaryDirectory(prefix="sandboxd-bench-", dir=Path.home()) as workspace,
+        tempfile.TemporaryDirectory(prefix="sandboxd-bench-", dir=Path.home()) as scratch,
     ):
-        os.environ["SANDBOXD_HOME"] = state
+        os.environ["SANDBOXD_HOME"], settings = state, os.environ | {"SANDBOXD_HOME": state}
         os.environ.pop("SANDBOXD_ADDRESS", None)
         try:
             with Client() as client:
-                site = Site(Path(workspace), client)
+                site = Site(Path(scratch, "workspace"), Path(scratch), client)
+                site.workspace.mkdir()
                 site.host("git", "init", "-q")
                 yield site
         finally:
-            subprocess.run([SANDBOXD, "stop"], capture_output=True)
+            subprocess.run([SANDBOXD, "stop"], capture_output=True, env=settings)

@@ -1,25 +1,20 @@
 """What a job of `sandboxd batch` costs, with the command's start-up and its files on disk counted in."""
 
 import json
-import os
 import subprocess
 import tempfile
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
+from bench import peers
 from bench.measure import Comparison
 from bench.site import SANDBOXD, Site
-
-CODEX = Path(__file__).parents[2] / "build/codex/node_modules/.bin/codex"
 
 
 def comparisons(site: Site) -> Iterator[Comparison]:
     with tempfile.TemporaryDirectory(prefix="sandboxd-bench-", dir=Path.home()) as scratch:
-        os.mkdir(settings := f"{scratch}/codex")  # so that the user's own are neither read nor written
-
-        def codex() -> None:
-            site.host("env", f"CODEX_HOME={settings}", str(CODEX), "sandbox", "-P", ":workspace", "--", "true")
+        codex = peers.codex(site)
 
         def batch(file: Path, *options: str) -> None:
             out = tempfile.mkdtemp(dir=scratch)  # a new one, or the batch would resume

@@ -1,23 +1,31 @@
 """What it costs to run a command that does nothing."""
 
+import itertools
+import subprocess
 from collections.abc import Iterator
 from functools import partial
 
+from bench import peers
 from bench.measure import Comparison
 from bench.site import SANDBOXD, Site, succeeded
 
-BWRAP = ["bwrap", "--unshare-all", "--ro-bind", "/", "/", "--dev", "/dev", "--proc", "/proc", "true"]
-
 
 def comparisons(site: Site) -> Iterator[Comparison]:
-    against_bwrap = partial(Comparison, peer_name="bare bwrap", peer=lambda: site.host(*BWRAP))
+    def one_shot(**options: object) -> None:
+        succeeded(site.client.run(["true"], workspace=site.workspace, **options))
+
+    def cli() -> None:
+        site.host(SANDBOXD, "run", "--", "true")
+
+    def stop() -> None:
+        subprocess.run([SANDBOXD, "stop"], capture_output=True, check=True)
 
     with site.client.sandbox(workspace=site.workspace) as box:
-        yield against_bwrap('warm box.run(["true"])', lambda: succeeded(box.run(["true"])), target=0.35, rounds=300)
-    yield against_bwrap(
-        "one-shot client.run, 100 ms apart",
-        lambda: succeeded(site.client.run(["true"], workspace=site.workspace)),
-        rounds=40,
-        pause=0.1,
-    )
-    yield against_bwrap("sandboxd run -- true", lambda: site.host(SANDBOXD, "run", "--", "true"), rounds=30, pause=0.1)
+        warm = partial(Comparison, ours=lambda: succeeded(box.run(["true"])), rounds=300)
+        yield warm('warm box.run(["true"])', peer_name="bare bwrap", peer=peers.bwrap(site), target=0.25)
+    apart = partial(Comparison, peer_name="sandlock", peer=peers.sandlock(site), rounds=40, pause=0.1)
+    yield apart("one-shot client.run, 100 ms apart", one_shot, target=1)
+    policies = ({"env": {"set": {"CALL": str(number)}}} for number in itertools.count())
+    yield apart("the same, with a new policy each time", lambda: one_shot(policy=next(policies)))
+    yield Comparison("sandboxd run -- true, daemon up", cli, "codex sandbox", peers.codex(site), 0.85, 30, pause=0.1)
+    yield Comparison("the same, with no daemon yet", cli, "srt", peers.srt(site), 1.5, 12, 1, 0.1, before=stop)

@@ -15,9 +15,9 @@ from pathlib import Path
 
 import psutil
 
+from bench import peers
 from bench.measure import Comparison
 from bench.site import SANDBOXD, Site
-from bench.topics.commands import BWRAP
 from sandboxd_client import Client
 
 NAME = "files.example.com"
@@ -65,7 +65,7 @@ def comparisons(site: Site) -> Iterator[Comparison]:
         yield Comparison("1 GB download", lambda: ours(SIZE), "direct", lambda: direct(SIZE), 3.33, rounds=9, warm_up=1)
         yield Comparison("look up, connect, read a byte", lambda: ours(1), "direct", lambda: direct(1))
         # The whole connection, which is more than what the relay adds to it.
-        yield Comparison("the same", lambda: ours(1), "bare bwrap", lambda: site.host(*BWRAP), 0.33)
+        yield Comparison("the same", lambda: ours(1), "bare bwrap", peers.bwrap(site), 0.33)
 
 
 def serve(listener: socket.socket) -> None:

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from swerex.runtime.abstract import BashAction, CreateBashSessionRequest
 from swerex.runtime.local import LocalRuntime
 
+from bench import peers
 from bench.measure import Comparison
 from bench.site import Site
-from bench.topics.commands import BWRAP
 
 STATE = 'mkdir -p sub; cd sub; export NAME=state; show() { echo "$NAME in ${PWD##*/}"; }'
 
@@ -42,7 +42,7 @@ def comparisons(site: Site) -> Iterator[Comparison]:
             "read tool, 100 lines",
             lambda: expect("100\tprint", box.call("read", {"path": "small.py"}).text),
             "bare bwrap",
-            lambda: site.host(*BWRAP),
+            peers.bwrap(site),
             target=0.3,
             rounds=300,
         )

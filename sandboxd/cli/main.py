@@ -1,6 +1,7 @@
 """Parses the command line, and hands it to one command."""
 
 import argparse
+import gc
 import importlib
 import os
 import sys
@@ -129,6 +130,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def main(argv: list[str] | None = None) -> NoReturn:
+    gc.set_threshold(100_000)  # imports make no garbage, and collecting during them slows every start
     imports.drop_foreign_folders()
     for fd in range(3):  # a closed stream's number would go to the next file or socket opened
         try:

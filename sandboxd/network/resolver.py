@@ -24,13 +24,18 @@ Lookup = Callable[[str], Awaitable[str | None]]
 
 
 async def serve_datagrams(server: socket.socket, lookup: Lookup) -> None:
-    loop = asyncio.get_running_loop()
+    loop, ready = asyncio.get_running_loop(), asyncio.Event()
     while True:
+        loop.add_reader(fd := server.fileno(), ready.set)
+        try:
+            await ready.wait()
+        finally:
+            loop.remove_reader(fd)
+        ready.clear()
         with contextlib.suppress(OSError):
-            query, client = await loop.sock_recvfrom(server, MAX_QUERY_BYTES)
+            query, client = server.recvfrom(MAX_QUERY_BYTES)
             if response := await answer(query, lookup):
                 server.sendto(response, client)
-        await asyncio.sleep(0)
 
 
 async def serve_stream(connection: socket.socket, lookup: Lookup) -> None:

@@ -58,6 +58,9 @@ class Trace(NamedTuple):
 
 
 class Disk:
+    doubts_stamps = True
+    """Whether a file may have changed though its stamp has not."""
+
     def __init__(self) -> None:
         self.nodes: dict[str, os.stat_result | None] = {}
         """Each path that was asked about."""

@@ -181,8 +181,10 @@ def _path_in(disk: Disk, file: str, prefix: str = "") -> str | None:
 def _config(disk: Disk, file: str) -> _Config:
     try:
         return _parse_config(disk.read(file, MAX_CONFIG_BYTES))
-    except ValueError as error:
-        raise SetupError(f"cannot tell which hooks {file} names: {error}. Correct that file") from None
+    except ValueError:  # its text quotes a line, and a config can include any file, such as the daemon's tokens
+        raise SetupError(
+            f"cannot tell which hooks {file} names: it is no valid git config. Correct that file"
+        ) from None
 
 
 @functools.lru_cache(64)

@@ -9,14 +9,24 @@ import errno
 import mmap
 import os
 import struct
+import time
 from collections.abc import Iterator
 from hashlib import sha256
+from typing import NamedTuple
 
-from sandboxd.policy.disk import Disk, child
+from sandboxd.policy.disk import Disk, Stamp, child
 
 MAX_INDEX_BYTES = 512 << 20  # about five million files
-_known: dict[str, tuple[dict[str, bytes], list[str]]] = {}
-"""By digests and not by timestamps, which a write through a memory map can leave as they were."""
+_SETTLED_NS = 50_000_000  # a younger file could change again within its timestamp's tick
+
+
+class _Read(NamedTuple):
+    digest: bytes
+    stamp: Stamp | None
+
+
+_known: dict[str, tuple[dict[str, _Read], list[str]]] = {}
+"""For each git folder, the files that were read and the gitlinks in them."""
 
 
 class OddIndexError(OSError):
@@ -44,14 +54,24 @@ def paths(disk: Disk, git_folder: str, hash_size: int) -> list[str]:
 
 
 def _gitlinks(disk: Disk, git_folder: str, hash_size: int) -> list[str]:
-    digests, paths = _known.get(git_folder, ({}, []))
-    if digests and all(sha256(disk.read(file, MAX_INDEX_BYTES)).digest() == digests[file] for file in digests):
+    files, paths = _known.get(git_folder, ({}, []))
+    # A write through a memory map can leave a timestamp as it was. The sandbox that did it is told when the map is
+    # closed, looks again with `doubts_stamps`, and so corrects what is known here.
+    if (
+        files
+        and not disk.doubts_stamps
+        and all(was.stamp and disk.depend_on(f) == was.stamp for f, was in files.items())
+    ):
         return paths
-    digests = {}
+    _known.pop(git_folder, None)
+    fresh = {file: _read(disk, file)[1] for file in files}
+    if files and all(fresh[file].digest == was.digest for file, was in files.items()):
+        _known[git_folder] = fresh, paths
+        return paths
+    files = {}
 
     def read(name: str) -> _Index:
-        data = disk.read(file := child(git_folder, name), MAX_INDEX_BYTES)
-        digests[file] = sha256(data).digest()
+        data, files[child(git_folder, name)] = _read(disk, child(git_folder, name))
         return _Index(data, hash_size)
 
     index = read("index")
@@ -67,8 +87,14 @@ def _gitlinks(disk: Disk, git_folder: str, hash_size: int) -> list[str]:
     paths = sorted({os.fsdecode(name.partition(b"\0")[0]) for name in names} - {""})
     if len(_known) > 256:
         _known.clear()
-    _known[git_folder] = digests, paths
+    _known[git_folder] = files, paths
     return paths
+
+
+def _read(disk: Disk, file: str) -> tuple[bytes, _Read]:
+    settled, stamp = time.time_ns() - _SETTLED_NS, disk.depend_on(file)
+    data = disk.read(file, MAX_INDEX_BYTES)
+    return data, _Read(sha256(data).digest(), stamp if stamp and stamp[-1] < settled else None)
 
 
 class _Index:

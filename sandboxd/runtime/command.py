@@ -50,7 +50,7 @@ class Execution:
         self._begun = asyncio.Event()
         self._number = 0
         self._cwd = os.path.join(os.fsencode(sandbox.resolved.places.start), command.cwd).rstrip(b"/") or b"/"
-        self._asked = command.wraps or replace(command, cwd=self._cwd)
+        self._asked = command.wraps or Command(command.argv, self._cwd, command.env)
         self._stop: asyncio.Future[str] = asyncio.get_running_loop().create_future()
         self._running_on: Runner | None = None
         self._early_signals: list[int] = []

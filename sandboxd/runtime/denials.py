@@ -61,9 +61,10 @@ def infer(
     outputs: Iterable[bytes], argv: Sequence[bytes], cwd: str, home: str, protection: Protection, eperm: bool = False
 ) -> list[Denial]:
     """With `eperm`, the back end refuses all with that one error, as Seatbelt does."""
-    disk, found = Disk(), []
-    clues = [clue for output in outputs for clue in _clues(output) if eperm or clue[0] != "forbidden"]
-    folders = _folders(argv, cwd, home) if clues else []
+    clues = [clue for output in outputs if output for clue in _clues(output) if eperm or clue[0] != "forbidden"]
+    if not clues:
+        return []
+    disk, found, folders = Disk(), [], _folders(argv, cwd, home)
     for sign, before, after in clues:
         for path in (path for name in _paths(before, after) for path in _places(name, folders)):
             if denial := _blame(sign, before + after, path, protection, disk):

@@ -87,7 +87,8 @@ async def diagnose(find: Callable[[], Backend[Any]], name: str, shared: Shared, 
             resolved = resolve(
                 policy, Caller(str(root / "workspace"), None, {"HOME": str(root / "home")}), host, Disk()
             )
-            await (sandbox := Sandbox(resolved, backend, None, (), shared, lambda _: None)).open()
+            (sandbox := Sandbox(resolved, backend, None, (), shared, lambda _: None)).trail.announce()
+            await sandbox.open()
             argv = [sys.executable, "-I", "-S", "-c", _SCRIPT, str(port), str(os.getpid())]
             command = Command([os.fsencode(word) for word in argv + [c.attempt for c in canaries]], timeout=20)
             try:

@@ -76,6 +76,7 @@ class Guard:
             self._last_held |= dict.fromkeys(self._baseline.held, time.monotonic())
         for _ in range(MAX_ROUNDS):
             disk = WatchedDisk(self._watcher, self._on_change)
+            disk.doubts_stamps = self._baseline is not None  # a start must not grow with the index
             try:
                 nested = self.protection.nested if self.protection else ()
                 protection = protect(self._resolved, disk, lambda path: self._admit(path, live), nested)

@@ -11,6 +11,7 @@ CHUNK_BYTES = 1 << 18
 QUEUED_CHUNKS = 4  # then the pipes are left unread, which slows the command to its reader's pace
 EVIDENCE_BYTES = 1 << 15  # kept of a stream that is passed on, to infer denials from
 _PIPE_BYTES = 1 << 20  # the most that an unprivileged pipe can hold
+WATCH_AFTER_SECONDS = 0.003  # until then a pipe holds what is collected, so a quick command wakes the daemon once
 STDOUT, STDERR = 1, 2
 
 
@@ -41,6 +42,7 @@ class Output:
         self._queue: deque[tuple[int, bytes]] = deque()
         self._changed = asyncio.Event()
         self._ended = False
+        self._later: asyncio.TimerHandle | None = None
         self.streamed = limit is None
         self.kept = {stream: HeadAndTail(limit or EVIDENCE_BYTES) for stream in (STDOUT, STDERR)}
 
@@ -48,7 +50,15 @@ class Output:
         """Takes over a descriptor."""
         os.set_blocking(fd, False)
         self._sources[fd] = stream
-        self._loop.add_reader(fd, self._read, fd)
+        if self.streamed:
+            self._loop.add_reader(fd, self._read, fd)
+        elif not self._later:
+            self._later = self._loop.call_later(WATCH_AFTER_SECONDS, self._watch)
+
+    def _watch(self) -> None:
+        self._later = None
+        for fd in self._sources:
+            self._loop.add_reader(fd, self._read, fd)
 
     def add(self, stream: int, data: bytes) -> None:
         self.kept[stream].add(data)
@@ -71,6 +81,8 @@ class Output:
                 taken += size
         for fd in self._sources:
             self._loop.remove_reader(fd)
+        if self._later:
+            self._later.cancel()
         held, self._sources = list(self._sources), {}
         return held
 
@@ -86,8 +98,7 @@ class Output:
                 continue
             chunk = self._queue.popleft()
             if len(self._queue) == QUEUED_CHUNKS - 1:
-                for fd in self._sources:
-                    self._loop.add_reader(fd, self._read, fd)
+                self._watch()
             yield chunk
 
     def _read(self, fd: int) -> int:
@@ -107,6 +118,7 @@ class Output:
         return len(data)
 
     def _drop(self, fd: int) -> None:
-        self._loop.remove_reader(fd)
+        if not self._later:
+            self._loop.remove_reader(fd)
         del self._sources[fd]
         os.close(fd)

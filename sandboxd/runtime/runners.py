@@ -37,6 +37,10 @@ class Runners:
             channel.close()
             raise
 
+    async def warm_up(self) -> None:
+        with contextlib.suppress(ChannelClosedError, OSError):
+            self.give_back(await self.take())
+
     def give_back(self, runner: Runner) -> None:
         """Only for a runner with no children."""
         if len(self._idle) < self._max_idle and not self._cell.channel.closed:

@@ -12,19 +12,16 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 from sandboxd.audit.log import AuditLog
-from sandboxd.backends import choice
-from sandboxd.backends.base import Backend
 from sandboxd.backends.bubblewrap import bwrap
 from sandboxd.backends.linux import cgroup
 from sandboxd.policy import units
-from sandboxd.policy.ceiling import resolve_under
-from sandboxd.policy.disk import Disk
 from sandboxd.policy.load import Layer
-from sandboxd.policy.resolve import Caller, Resolved
-from sandboxd.runtime import denials, doctor, installation, journal
+from sandboxd.policy.resolve import Caller
+from sandboxd.runtime import denials, installation, journal
 from sandboxd.runtime.caches import CacheStores
 from sandboxd.runtime.ceilings import Ceilings
 from sandboxd.runtime.command import Execution
+from sandboxd.runtime.factory import Factory
 from sandboxd.runtime.sandbox import Sandbox, Shared
 from sandboxd.runtime.uploads import Uploads
 from sandboxd.runtime.watch import Inotify, Watcher
@@ -36,7 +33,6 @@ MAX_SANDBOXES = 512
 MAX_CALLS = 256  # at once, in one sandbox
 IDLE_SECONDS = 3600.0
 BUSY_IDLE_FACTOR = 24  # a sandbox with live processes, such as a dev server, waits this much longer
-SPARE_DELAY_SECONDS = 0.02  # lets a short command finish before the next spare takes a core
 MAX_REMEMBERED_LOSSES = 64  # so that a later call hears why its sandbox is gone
 
 _MACOS_OPEN_MAX = 10240
@@ -69,10 +65,7 @@ class Runtime:
         self._tasks: set[asyncio.Task[Any]] = set()
         self._opening = 0
         self._closed = False
-        self._backends: dict[str, Backend[Any]] = {}
-        self._vetted: dict[str, asyncio.Task[list[doctor.Check]]] = {}
-        with contextlib.suppress(SetupError):
-            self._backend(choice.NATIVE).prepare()
+        self.factory = Factory(self.shared, self.host, self._forget)
         self._recovered: dict[str, list[Denial]] = {}
         for workspace, denial in journal.recover(locations.sandboxes, locations.quarantine):
             self._recovered.setdefault(workspace, []).append(denial)
@@ -86,7 +79,7 @@ class Runtime:
 
     @property
     def idle(self) -> bool:
-        return not self._sandboxes and not self._opening
+        return not self.sandboxes and not self._opening
 
     def idle_for_long(self) -> bool:
         return self.idle and time.monotonic() - self.last_used > self._idle_seconds
@@ -134,16 +127,12 @@ class Runtime:
                 if before_close:
                     await before_close()
             finally:
-                await sandbox.close()
+                if closing := self.factory.finish(sandbox):
+                    await closing
             last = sandbox.observed.take()
             return replace(result, denials=denials.distinct(result.denials + last))
 
         return self.own(run_once() if then_close else execution.run(stdin))
-
-    async def diagnose(self, name: str = choice.NATIVE) -> list[doctor.Check]:
-        """The canaries are ours and touch only what was made for them, so no ceiling bounds them."""
-        shared = replace(self.shared, ceilings=Ceilings([], self.host, system=False))
-        return await doctor.diagnose(lambda: self._backend(name), name, shared, self.host)
 
     async def close(self) -> None:
         self._closed = True
@@ -151,8 +140,7 @@ class Runtime:
         while pending := [*self._tasks, *(sandbox.close() for sandbox in self._sandboxes.values())]:
             await asyncio.wait(pending)
             await asyncio.sleep(0)
-        for backend in self._backends.values():
-            await backend.close()
+        await self.factory.close()
         self.shared.watcher.close()
         self.shared.audit.close()
 
@@ -168,11 +156,7 @@ class Runtime:
             raise LimitError(f"cannot make a sandbox: {MAX_SANDBOXES} are open. Close some")
         self._opening += 1
         try:
-            ceilings = self.shared.ceilings.current()
-            resolved = await asyncio.to_thread(lambda: resolve_under(ceilings, layers(), caller, self.host, Disk()))
-            if (backend := self._backend(name := choice.name_of(resolved.policy))).needs_canaries:
-                await self._vet(name)
-            await (sandbox := Sandbox(resolved, backend, caller.name, ceilings, self.shared, self._forget)).open()
+            sandbox = await self.factory.make(layers, caller)
         except OSError as error:
             where = f"{os.fsdecode(error.filename)}: " if isinstance(error.filename, str | bytes) else ""
             raise SetupError(f"cannot make a sandbox: {where}{error.strerror}") from None
@@ -180,32 +164,15 @@ class Runtime:
             self._opening -= 1
             self.last_used = time.monotonic()
         self._sandboxes[sandbox.id] = sandbox
-        for denial in self._recovered.pop(resolved.places.workspace, []):
+        for denial in self._recovered.pop(sandbox.resolved.places.workspace, []):
             sandbox.observe(denial)
-        asyncio.get_running_loop().call_later(SPARE_DELAY_SECONDS, self._prepare, backend, resolved)
         if self._closed:
             sandbox.close()
         return sandbox
 
-    def _backend(self, name: str) -> Backend[Any]:
-        if name not in self._backends:
-            self._backends[name] = choice.backend_class(name)(self.shared.locations.state)
-        return self._backends[name]
-
-    async def _vet(self, name: str) -> None:
-        if name not in self._vetted:
-            self._vetted[name] = self.own(self.diagnose(name))
-        for check in await self._vetted[name]:
-            if not check.ok:
-                self._vetted.pop(name, None)  # its cause may be put right
-                raise SetupError(f"cannot serve with {name}: the check of {check.name} failed: {check.detail}")
-
-    def _prepare(self, backend: Backend[Any], resolved: Resolved) -> None:
-        if not self._closed:
-            backend.prepare(resolved.confined, resolved.own_network)
-
     def _forget(self, sandbox: Sandbox) -> None:
-        del self._sandboxes[sandbox.id]
+        if not self._sandboxes.pop(sandbox.id, None):  # a spare
+            return
         self.last_used = time.monotonic()
         if sandbox.lost:
             self._lost[sandbox.id] = sandbox
@@ -215,6 +182,7 @@ class Runtime:
     async def _expire(self) -> None:
         while True:
             await asyncio.sleep(min(self._idle_seconds / 4, 60))
+            self.own(self.factory.expire())
             for sandbox in self.sandboxes:
                 allowed = self._idle_seconds * (BUSY_IDLE_FACTOR if sandbox.live else 1)
                 if not sandbox.calls and time.monotonic() - sandbox.last_used > allowed:

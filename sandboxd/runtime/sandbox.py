@@ -82,6 +82,7 @@ class Sandbox:
         self.owner = owner
         """A remote caller's name."""
         self.trail = Trail(shared.audit, self.id, owner)
+        self.trail.describe(resolved, [digest(ceiling) for ceiling in ceilings])
         self.folder = child(shared.locations.sandboxes, self.id)
         self.stage = Stage(resolved, child(self.folder, "stage")) if resolved.stage else None
         self.staging = asyncio.Lock()
@@ -107,7 +108,6 @@ class Sandbox:
 
     async def open(self) -> None:
         resolved, shared = self.resolved, self._shared
-        self.trail.opening(resolved, [digest(ceiling) for ceiling in self._ceilings])
         async with contextlib.AsyncExitStack() as stack:
             stack.callback(lambda: self.trail.closed(self.lost if self.ending else "it could not be set up"))
             self._journal = Journal(self.folder, self.limiter.cgroups)
@@ -159,13 +159,15 @@ class Sandbox:
             stores.copied = True
         return await backend.launch(plan, self.limiter.rlimit)
 
-    def close(self) -> asyncio.Task[None]:
-        self.ending = self.ending or asyncio.create_task(self._close())
+    def close(self, after: float = 0) -> asyncio.Task[None]:
+        """It takes no more calls from now on, and is cleared up `after` so many seconds."""
+        self.ending = self.ending or asyncio.create_task(self._close(after))
         return self.ending
 
-    async def _close(self) -> None:
+    async def _close(self, after: float) -> None:
         assert self._clear_up
         try:
+            await asyncio.sleep(after)
             await self._clear_up.aclose()
         except OSError:
             _log.exception("cannot clear up after the sandbox %s", self.id)

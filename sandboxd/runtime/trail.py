@@ -5,6 +5,7 @@ import itertools
 import os
 import time
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 from sandboxd.audit.log import AuditLog
 from sandboxd.policy import digest
@@ -22,20 +23,21 @@ class Trail:
         self._commands = itertools.count(1)
         self._allowance, self._refilled = float(DENIALS_AT_ONCE), time.monotonic()
         self._skipped = 0
+        self._opening: dict[str, Any] | None = None
+        """The first record, until it is written. A spare that is never used leaves none."""
 
-    def opening(self, resolved: Resolved, ceilings: Sequence[str]) -> None:
+    def describe(self, resolved: Resolved, ceilings: Sequence[str]) -> None:
         policy, network = resolved.policy, resolved.network
-        self._log.record(
-            "sandbox",
-            sandbox=self._sandbox,
-            caller=self._caller,
-            workspace=resolved.places.workspace,
-            mode=policy.mode,
-            digest=digest.digest(policy),
-            ceilings=list(ceilings),
-            files=[layer.origin for layer in policy.layers if layer.is_file],
-            policy=digest.settings(policy),
-            effective={
+        self._opening = {
+            "sandbox": self._sandbox,
+            "caller": self._caller,
+            "workspace": resolved.places.workspace,
+            "mode": policy.mode,
+            "digest": digest.digest(policy),
+            "ceilings": list(ceilings),
+            "files": [layer.origin for layer in policy.layers if layer.is_file],
+            "policy": digest.settings(policy),
+            "effective": {
                 "paths": {r.path: r.access.value for r in resolved.rules if r.basis in ("mode", "entry")},
                 "stage": resolved.stage,
                 "network": network.mode,
@@ -47,7 +49,12 @@ class Trail:
                 "env": sorted(resolved.environment),
                 "limits": {key: value for key, value in resolved.limits if value},
             },
-        )
+        }
+
+    def announce(self) -> None:
+        if self._opening:
+            self._log.record("sandbox", **self._opening)
+            self._opening = None
 
     def command(self, argv: Sequence[bytes], cwd: bytes, env: Iterable[bytes]) -> int:
         """Returns the command's number within the sandbox."""
@@ -87,7 +94,8 @@ class Trail:
         self._log.note("denial", sandbox=self._sandbox, command=command, **facts, skipped=self._take_skipped())
 
     def closed(self, reason: str | None) -> None:
-        self._log.note("closed", sandbox=self._sandbox, reason=reason, skipped=self._take_skipped())
+        if not self._opening:
+            self._log.note("closed", sandbox=self._sandbox, reason=reason, skipped=self._take_skipped())
 
     def _take_skipped(self) -> int:
         skipped, self._skipped = self._skipped, 0

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import errno
 import os
+import select
 import threading
 from collections.abc import Callable
 
@@ -47,6 +48,8 @@ class Inotify(Watcher):
         except OSError as error:
             raise SetupError(f"cannot watch protected files: {error.strerror}. {_FIX.format('instances')}") from None
         self._watchers: dict[int, set[tuple[WatchedDisk, str]]] = {}
+        self._ready = select.poll()
+        self._ready.register(self._inotify.fileno(), select.POLLIN)
         self._lock = threading.Lock()  # disks are read in threads
         asyncio.get_running_loop().add_reader(self._inotify.fileno(), self.drain)
 
@@ -70,7 +73,7 @@ class Inotify(Watcher):
 
     def drain(self) -> None:
         """The kernel queues an event before the call that caused it returns, so this misses no finished change."""
-        for event in self._inotify.read(timeout=0):
+        for event in self._inotify.read(timeout=0) if self._ready.poll(0) else ():  # far quicker when there is none
             overflowed = event.mask & _OVERFLOW
             with self._lock:
                 watchers = (

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import fcntl
+import gc
 import logging
 import os
 import signal
@@ -12,6 +13,7 @@ from collections.abc import Awaitable, Iterator, Sequence
 from dataclasses import dataclass
 
 import grpc
+import uvloop
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
@@ -61,7 +63,7 @@ def serve(settings: Settings) -> None:
                 f"cannot serve: another daemon uses {locations.state}. Run `sandboxd stop`, or set SANDBOXD_HOME"
             ) from None
         _check_unused(path)
-        asyncio.run(_serve(settings, locations, path, gate))
+        uvloop.run(_serve(settings, locations, path, gate))
 
 
 def _check_unused(path: str) -> None:
@@ -89,6 +91,8 @@ async def _serve(settings: Settings, locations: Locations, path: str, gate: Gate
             servers[-1].add_insecure_port(Locations.address_of(path))
             for server in servers:
                 await server.start()
+            gc.freeze()  # what is loaded by now stays, so no collection need walk it
+            gc.set_threshold(2000)
             _log.info("sandboxd %s is listening on unix:%s", VERSION, path)
             while not await _any(stop.wait(), drain.wait(), seconds=2):
                 # With its socket gone, no new client could ever reach it, or stop it.

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import functools
 import os
-import re
 import secrets
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
@@ -34,8 +33,6 @@ from sandboxd_client import (
     PolicyError,
     RefusedError,
     SandboxdError,
-    SandboxLostError,
-    SetupError,
 )
 from sandboxd_client._text import encodable
 from sandboxd_client._v1 import sandbox_pb2 as pb
@@ -43,9 +40,6 @@ from sandboxd_client._version import VERSION
 
 STRANGER_SECONDS = 1.0  # between two records of a failed login, or anyone could fill the disk
 CANCEL_NEWS_SECONDS = 0.005  # for a cancel to follow the end of input that it caused
-
-# A workspace's git config can include any file, the daemon's tokens among them, and the parser quotes a bad line.
-_QUOTED_CONFIG = re.compile(r"(?s)(?<= names): .*(?=\. Correct that file)")
 
 _named_sandbox: ContextVar[str | None] = ContextVar("sandbox", default=None)
 """The sandbox that the current call names, for the record of its refusal."""
@@ -58,10 +52,7 @@ def _call(handler: _Handler[_Request, _Response]) -> _Handler[_Request, _Respons
     @functools.wraps(handler)
     async def counted(service: "Service", request: _Request, context: Context) -> _Response:
         with service.traffic.call(handler.__name__):
-            try:
-                return await handler(service, request, context)
-            except (SetupError, SandboxLostError) as error:
-                raise type(error)(_QUOTED_CONFIG.sub("", str(error))) from None
+            return await handler(service, request, context)
 
     return reports_errors(counted)
 
@@ -241,7 +232,7 @@ class Service:
     @_call
     async def Diagnose(self, request: pb.DiagnoseRequest, _: Context) -> pb.DiagnoseResponse:
         self._require_local("diagnose the daemon")
-        checks = await asyncio.shield(self._runtime.own(self._runtime.diagnose()))
+        checks = await asyncio.shield(self._runtime.own(self._runtime.factory.diagnose()))
         return pb.DiagnoseResponse(checks=[pb.Check(name=c.name, ok=c.ok, detail=encodable(c.detail)) for c in checks])
 
     @_call

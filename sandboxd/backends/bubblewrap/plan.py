@@ -54,6 +54,7 @@ class Plan(base.Plan):
         self._rules, self._disk = protection.rules, protection.disk
         self._surfaces = {"/": _Surface("/", Access.READ if resolved.confined else Access.WRITE)}
         self._masks: set[str] = set()
+        self._shown = [rule.path for rule in resolved.rules if rule.access is not Access.HIDE]
         screened = self._screened()
         wanted = {child(folder, name): Access.READ for folder, names in screened.items() for name in names}
         if self._rules.decide("/").access is Access.HIDE:  # the root itself stays, with each name in it covered
@@ -125,7 +126,7 @@ class Plan(base.Plan):
             return Screen(path, _points(surface), tuple(sorted(stale, reverse=True)))
         if surface.access is Access.CACHE:
             # A run without one of these grants could remove its mount point from the layer, so it has another layer.
-            grants = [r.path for r in self.resolved.rules if within(r.path, path) and r.access is not Access.HIDE]
+            grants = [other for other in self._shown if within(other, path)]
             store = child(self.stores.caches, hashlib.sha256(os.fsencode("\0".join(grants))).hexdigest()[:16])
             return Cache(path, store, self._disk.kind(path) == "folder", tuple(surface.omit))
         roots = enumerate(self.stores.stages)
