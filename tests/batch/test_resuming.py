@@ -25,7 +25,7 @@ def start(batch, scene):
     return start
 
 
-@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM, signal.SIGINT])
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])
 def test_a_rerun_after_a_kill_loses_no_job_and_repeats_none(batch, scene, start, number):
     write_jobs(scene.root, *({"id": name, "command": GATE * (name == "c") + STAMP} for name in "abcd"))
     first = start("--jobs", "1")

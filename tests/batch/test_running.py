@@ -5,6 +5,8 @@ import shutil
 from xml.etree import ElementTree
 
 import pytest
+import remotes
+from batches import write_jobs
 from scenes import write
 
 from sandboxd_client.batch._policy import BatchPolicy
@@ -42,6 +44,28 @@ def test_runs_options_apply_and_no_policy_turns_staging_off(batch, scene):
     assert batch.file("a", "stdout.log") == "patched\noutside\nset\n"
     assert batch.results["a"]["ending"] == "timeout"
     assert (scene.ws / "sub/README").read_text() == "hello\n"
+
+
+def test_a_remote_daemon_gets_each_workspace_with_what_is_hidden_in_it(batch, scene):
+    for name in "ws", "other":
+        write(scene.root / name / "name", f"{name}\n")
+        write(scene.root / name / ".env", f"secret of {name}\n")
+    jobs = ({"id": name, "workspace": name} for name in ("ws", "other"))
+    write_jobs(scene.root, *jobs, command="cat name .env; echo $PWD >&2")
+
+    with remotes.prepared() as remote, remote.serving(remote.command({})):
+        done = batch.again("--hide", "ws/.env", cwd=scene.root, env=remote.environment("alice"))
+
+    assert done.returncode != 125, done
+    assert [batch.file(name, "stdout.log") for name in ("ws", "other")] == ["ws\n", "other\nsecret of other\n"]
+    assert remote.state in batch.file("other", "stderr.log")
+
+
+def test_an_ascii_locale_changes_nothing(batch, scene):
+    write_jobs(scene.root, {"id": "é", "command": "echo é; cat README", "patch": f"{PATCH} é"})
+    done = batch.again(env={"LC_ALL": "C", "PYTHONUTF8": "0"})
+    assert done.returncode == 0, done
+    assert batch.file("é", "stdout.log") == "é\npatched é\n"
 
 
 def test_a_policy_that_asks_for_a_copy_gets_one(batch, scene):

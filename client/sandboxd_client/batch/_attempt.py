@@ -10,7 +10,7 @@ from sandboxd_client import Denial, LimitError, Result, Sandbox, SandboxLostErro
 from sandboxd_client._explain import explain_ending
 from sandboxd_client._v1 import sandbox_pb2 as pb
 from sandboxd_client.batch import _grading
-from sandboxd_client.batch._jobs import Job
+from sandboxd_client.batch._jobs import Job, as_bytes
 
 MAX_PATCH_BYTES = 256 << 20
 NOT_RUN = 125
@@ -70,10 +70,10 @@ def attempt(box: Sandbox, job: Job, cwd: str | None) -> Attempt:
         denials.extend(result.denials)
         return result
 
-    def prepare(failure: str, *argv: str, **options: Any) -> Result | None:
+    def prepare(failure: str, program: str, *words: str, **options: Any) -> Result | None:
         """Returns the result of a step that failed."""
-        if (result := run(argv, **options)).ending == "not_started":
-            raise SetupError(f"cannot run {argv[0]} in the job's sandbox. Install it, on the PATH")
+        if (result := run([program, *map(as_bytes, words)], **options)).ending == "not_started":
+            raise SetupError(f"cannot run {program} in the job's sandbox. Install it, on the PATH")
         if not result.exit_code:
             return None
         outcome.notes.append(failure)
@@ -82,17 +82,18 @@ def attempt(box: Sandbox, job: Job, cwd: str | None) -> Attempt:
     with box:
         result = None
         if job.patch.strip():
-            patch = job.patch.removesuffix("\n") + "\n"  # models often drop the last line's end
+            patch = as_bytes(job.patch.removesuffix("\n") + "\n")  # models often drop the last line's end
             result = prepare("the patch does not apply", "git", "apply", stdin=patch, env=_NO_REPOSITORY)
         if job.junit and not result:  # or a report in the workspace or the patch would pass for the command's
             result = prepare("cannot clear the report's path", "rm", "-f", "--", job.junit)
         if not result:
-            result = run(job.command, cwd=cwd, timeout=job.timeout)
+            command = as_bytes(job.command) if isinstance(job.command, str) else list(map(as_bytes, job.command))
+            result = run(command, cwd=cwd, timeout=job.timeout)
             outcome.ending = result.ending
             outcome.notes += filter(None, [explain_ending(result)])
             if job.junit:
                 _grade(box, job, job.junit, outcome, files)
-                run(["rm", "-f", "--", job.junit])  # it is no part of the job's changes
+                run(["rm", "-f", "--", as_bytes(job.junit)])  # it is no part of the job's changes
         try:
             files["changes.patch"] = _read_changes(box)
         except (LimitError, SetupError) as error:
@@ -120,7 +121,7 @@ def _grade(box: Sandbox, job: Job, path: str, outcome: Outcome, files: dict[str,
 
 def _read_report(box: Sandbox, path: str) -> bytes:
     with box._client._calling(path=path) as stub:
-        return _at_most(_grading.MAX_REPORT_BYTES, stub.ReadFile(_wire.read_request(box.id, path)))
+        return _at_most(_grading.MAX_REPORT_BYTES, stub.ReadFile(_wire.read_request(box.id, as_bytes(path))))
 
 
 def _read_changes(box: Sandbox) -> bytes:

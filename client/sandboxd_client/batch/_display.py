@@ -66,4 +66,6 @@ def show_table(outcomes: list[Outcome], folder: str) -> None:
     counts = collections.Counter(outcome.status for outcome in outcomes)
     totals = ", ".join(f"{counts[status]:,} {status}" for status in _COLOURS if counts[status])
     jobs = f"{len(outcomes):,} job{'s' * (len(outcomes) > 1)}"
-    print(*lines, f"{jobs}: {totals}. Results are in {printable(folder)}", sep="\n")
+    text = "\n".join([*lines, f"{jobs}: {totals}. Results are in {printable(folder)}\n"])
+    sys.stdout.buffer.write(text.encode(sys.stdout.encoding, "backslashreplace"))
+    sys.stdout.flush()

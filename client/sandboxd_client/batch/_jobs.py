@@ -47,6 +47,11 @@ class BadLinesError(InvalidRequestError):
         self.problems = problems
 
 
+def as_bytes(text: str) -> bytes:
+    """As in the file, whatever this machine's locale or a Ray node's."""
+    return text.encode(errors="surrogateescape")
+
+
 def read_jobs(path: str, default_workspace: str | None, seconds: Callable[[object], float]) -> list[Job]:
     """`seconds` reads a duration, as a policy spells it."""
     folder, jobs, problems, first_lines = os.path.dirname(path), [], [], dict[str, int]()
@@ -151,7 +156,7 @@ def _text(key: str, value: object, anything: bool = False) -> str:
     if not anything and (not value.strip() or "\0" in value):
         raise ValueError(f"{key} is empty, or holds a NUL")
     try:
-        os.fsencode(value)
+        as_bytes(value)
     except UnicodeEncodeError as error:
         raise ValueError(f"{key} cannot be encoded: {error.reason}") from None
     return value

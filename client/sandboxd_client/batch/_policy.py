@@ -15,9 +15,7 @@ class BatchPolicy:
     """The given layers, under `untrusted` unless they name a mode, and staged whatever they say."""
 
     def __init__(self, layers: Sequence[Layer]) -> None:
-        spec = _wire.spec({"policy": layers})
-        _remote._make_portable(spec)
-        given = [json.loads(layer.json) if layer.json else {"mode": layer.mode} for layer in spec.policy]
+        given = _inlined(layers)
         stages = [layer["stage"] for layer in given if layer.get("stage") is not None]
         first, last = {"mode": "untrusted"}, {"stage": "copy" if "copy" in stages else True}
         self.layers: list[Layer] = [first, *layers, last]
@@ -34,7 +32,14 @@ class BatchPolicy:
                 for key, entries in lists.items()
             }
 
-        return [layer | {"filesystem": moved(layer.get("filesystem", {}))} for layer in self.content]
+        layers = _inlined(self.layers, workspace)
+        return [layer | {"filesystem": moved(layer.get("filesystem", {}))} for layer in layers]
+
+
+def _inlined(layers: Sequence[Layer], uploaded: str | None = None) -> list[dict[str, Any]]:
+    spec = _wire.spec({"policy": layers, "workspace": uploaded})
+    _remote._make_portable(spec, uploads=bool(uploaded))
+    return [json.loads(layer.json) if layer.json else {"mode": layer.mode} for layer in spec.policy]
 
 
 def _moved(entry: str, workspace: str, may_be_glob: bool) -> list[str]:

@@ -62,11 +62,12 @@ def attempts(
     try:
         for workspace, its_jobs in by_workspace.items():
             try:
+                layers = policy.for_copy_of(workspace)
                 packed = ray.put(_pack(workspace))  # Ray drops it when its last task has ended
             except (SandboxdError, RayError) as error:
                 yield from (not_run(job, error) for job in its_jobs)
                 continue
-            layers, limit = policy.for_copy_of(workspace), at_once or _queue_length()
+            limit = at_once or _queue_length()
             for job in its_jobs:
                 while len(running) >= limit:
                     yield next_to_end()
