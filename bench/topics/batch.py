@@ -21,7 +21,7 @@ def comparisons(site: Site) -> Iterator[Comparison]:
             subprocess.run([SANDBOXD, "batch", file, "--out", out, *options], capture_output=True, check=True)
 
         codex()
-        for count, rounds in (100, 7), (1000, 3):
+        for count, rounds in (100, 5), (1000, 2):
             jobs = ({"id": n, "workspace": str(site.workspace), "command": ["true"]} for n in range(count))
             (file := Path(scratch, f"{count}.jsonl")).write_text("".join(json.dumps(job) + "\n" for job in jobs))
             row = partial(Comparison, peer_name="codex sandbox", peer=codex, rounds=rounds, warm_up=0, share=count)

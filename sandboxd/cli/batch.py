@@ -80,7 +80,7 @@ def _refuse_to_upload_home(jobs: list[Job]) -> None:
 
 def _on_ray(address: str) -> Callable[[list[Job], BatchPolicy, str | None, int | None], Generator[Attempt, None, None]]:
     if not address:
-        raise InvalidRequestError("cannot use an empty --ray: give HOST:PORT, ray://HOST:PORT or auto")
+        raise InvalidRequestError("cannot use an empty --ray: give HOST:PORT or auto")
     # Under `uv run`, Ray would send the current folder to every node and install it there, outside any sandbox.
     os.environ["RAY_ENABLE_UV_RUN_RUNTIME_ENV"] = "0"
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")

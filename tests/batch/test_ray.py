@@ -13,7 +13,7 @@ from pathlib import Path
 import psutil
 import pytest
 from batches import GATE, at_the_gate, open_gates, read_results, write_jobs
-from offline import offline
+from offline import offline, run_offline
 from scenes import SANDBOXD, eventually, own_daemon, write
 
 RAY = str(Path(sys.executable).with_name("ray"))
@@ -110,3 +110,10 @@ def test_a_cluster_grades_as_one_machine_does_also_when_a_node_is_killed(scene, 
     start("broken")
     second.kill()
     finish("broken", clients[0])
+
+
+def test_an_address_with_no_cluster_is_refused(scene):
+    jobs = write_jobs(scene.root, {"id": "a", "command": "true"})
+    done = run_offline(scene, SANDBOXD, "batch", jobs, "--out", scene.root / "out", "--ray", ADDRESS)
+    assert done.returncode == 125
+    assert f"cannot join the Ray cluster at {ADDRESS}" in done.stderr and "Connection refused" in done.stderr

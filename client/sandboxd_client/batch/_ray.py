@@ -6,6 +6,7 @@ import functools
 import logging
 import os
 import signal
+import socket
 from collections.abc import Generator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -32,7 +33,7 @@ from sandboxd_client.batch._policy import BatchPolicy
 
 MAX_WORKSPACE_BYTES = 2 << 30  # it passes through this process's memory
 RETRIES = 3
-CANCEL_SECONDS = 20
+CONNECT_SECONDS = CANCEL_SECONDS = 20
 TASKS_PER_CPU = 4  # enough of a queue for an autoscaler to see, without every workspace in the store at once
 
 
@@ -86,6 +87,9 @@ def attempts(
 def _connect(address: str) -> None:
     on_sigterm = signal.getsignal(signal.SIGTERM)  # Ray replaces it
     try:
+        host, _, port = address.rpartition(":")
+        if port.isdecimal() and "/" not in host:  # Ray would keep trying for minutes, deaf to signals
+            socket.create_connection((host.strip("[]"), int(port)), CONNECT_SECONDS).close()
         # Ray puts the current folder on its workers' import path, and this one may be the code under test.
         with contextlib.chdir("/"):
             ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
