@@ -86,12 +86,13 @@ def _absolute(path: Path) -> bytes:
         raise InvalidRequestError("cannot use the current folder: it no longer exists") from None
 
 
-def _umask() -> int | None:
-    """Read without setting it, which would race with the program's other threads."""
+def _umask() -> int:
+    """Setting it races with the program's other threads, so where that is the only way, it is set to a strict one."""
     if sys.platform == "linux":
         with open("/proc/self/status", "rb", buffering=0) as status:
             return int(status.read(256).partition(b"Umask:")[2].split()[0], 8)
-    return None
+    os.umask(mask := os.umask(0o077))
+    return mask
 
 
 def policy_layer(layer: Layer) -> pb.PolicyLayer:

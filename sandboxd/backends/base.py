@@ -116,6 +116,10 @@ class Cell(abc.ABC, Generic[_Plan]):
         """Where commands find one of the host's paths."""
         return path
 
+    def outside(self, path: str) -> str | None:
+        """The reverse. None for a private folder that the policy's rules know nothing of."""
+        return path
+
     def processes(self) -> list[psutil.Process]:
         """All but the guest."""
         return psutil.Process(self.pid).children(recursive=True)

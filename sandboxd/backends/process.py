@@ -7,18 +7,17 @@ import sys
 
 import sandboxd
 
-# The package's parent may be a checkout that commands can write, so it leaves the path before anything else loads.
+# The package's parent never joins the path: it may be a checkout that commands can write, or that Seatbelt hides.
 _BOOTSTRAP = """\
 import sys
-sys.path.append(sys.argv[1])
-import sandboxd
-sys.path.pop()
+sys.modules["sandboxd"] = package = type(sys)("sandboxd")
+package.__path__ = [sys.argv[1]]
 __import__(sys.argv[2], fromlist=["main"]).main(int(sys.argv[3]))"""
 
 
 def python_command(module: str, fd: int) -> list[str]:
     """Runs a module's main(fd) with the standard library and nothing else."""
-    root = os.path.dirname(os.path.dirname(sandboxd.__file__))
+    root = os.path.dirname(sandboxd.__file__)
     return [sys.executable, "-I", "-S", "-X", "utf8", "-c", _BOOTSTRAP, root, module, str(fd)]
 
 

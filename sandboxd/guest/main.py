@@ -139,7 +139,8 @@ def main(fd: int) -> None:
         linux.rename(b"sandboxd-guest")
         linux.reset_reserved_signals()
     signals.shrug_off()
-    os.set_inheritable(fd, False)
+    connection = socket.socket(fileno=os.dup(fd))  # a busy daemon passes a number that is too high for select
+    os.close(fd)
     gc.freeze()  # keeps the pages that runners share with us shared
     with contextlib.suppress(EOFError, ConnectionError):  # when pid 1 ends, the kernel kills the rest
-        Guest(socket.socket(fileno=fd)).serve()
+        Guest(connection).serve()

@@ -21,6 +21,8 @@ class Runner:
         """One that cannot adopt orphans never knows that a command left none, so it starts only one command."""
         if adopts:
             linux.become_subreaper()
+        else:
+            os.setsid()  # the daemon knows the command's orphans by this session
         self._connection, self._adopts = connection, adopts
         self._wakeup = signals.wakeup()
 
@@ -58,9 +60,10 @@ class Runner:
 
         If it cannot start, the reply's first value says whether `cwd` was the cause.
         """
+        options: dict[str, Any] = {"cwd": cwd, "env": env}
+        options |= {"start_new_session": True} if self._adopts or tty is not None else {"process_group": 0}
         if not self._adopts:
             env[protocol.MARK] += b".%d" % os.getpid()
-        options: dict[str, Any] = {"cwd": cwd, "env": env, "start_new_session": True}
         options.update(stdin=fds[0] if has_stdin else subprocess.DEVNULL, stdout=fds[-2], stderr=fds[-1])
         if tty is not None:
             options["preexec_fn"] = lambda: fcntl.ioctl(tty, termios.TIOCSCTTY, 0)

@@ -178,9 +178,7 @@ class Execution:
         evidence = [stderr, stdout] if code or one_stream else [stderr]
         sandbox, asked = self._sandbox, self._asked
         home = sandbox.resolved.places.home
-        inferred = denials.infer(
-            evidence, asked.argv, os.fsdecode(asked.cwd), home, sandbox.protection, sandbox.cell.refuses_with_eperm
-        )
+        inferred = denials.infer(evidence, asked.argv, os.fsdecode(asked.cwd), home, sandbox.protection, sandbox.cell)
         if sandbox.stage and not sandbox.stage.copied:
             inferred += denials.of_overlay(evidence, os.fsdecode(asked.cwd), sandbox.resolved.places.workspace)
         found = [d if d.observed else sandbox.report(d, self._number) for d in denials.distinct(observed + inferred)]

@@ -6,7 +6,9 @@ import errno
 import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
+from sandboxd.backends.base import Cell
 from sandboxd.policy.disk import Disk, ancestors, parent, within
 from sandboxd.policy.protect import Protection
 from sandboxd.policy.rules import Access
@@ -58,15 +60,15 @@ def distinct(denials: Iterable[Denial]) -> list[Denial]:
 
 
 def infer(
-    outputs: Iterable[bytes], argv: Sequence[bytes], cwd: str, home: str, protection: Protection, eperm: bool = False
+    outputs: Iterable[bytes], argv: Sequence[bytes], cwd: str, home: str, protection: Protection, cell: Cell[Any]
 ) -> list[Denial]:
-    """With `eperm`, the back end refuses all with that one error, as Seatbelt does."""
+    eperm = cell.refuses_with_eperm
     clues = [clue for output in outputs if output for clue in _clues(output) if eperm or clue[0] != "forbidden"]
     if not clues:
         return []
     disk, found, folders = Disk(), [], _folders(argv, cwd, home)
     for sign, before, after in clues:
-        for path in (path for name in _paths(before, after) for path in _places(name, folders)):
+        for path in filter(None, (cell.outside(p) for name in _paths(before, after) for p in _places(name, folders))):
             if denial := _blame(sign, before + after, path, protection, disk):
                 found.append(denial)
                 break
@@ -115,7 +117,12 @@ def of_file_error(error: OSError, action: Action, name: str, protection: Protect
 def of_violation(kind: str, target: str, protection: Protection) -> Denial | None:
     """For what the system log tells. Most refused reads are of optional files that do not exist anyway."""
     if kind == "network":
-        return Denial(kind, target, "here only the proxy in $HTTPS_PROXY leads out", None, True)
+        return Denial(kind, target, "only the proxy in $HTTPS_PROXY leads out, to allowed hosts", None, True)
+    if kind == "listen":  # libraries try port 0 to see whether there is IPv6
+        if not (port := re.fullmatch(r"[^/]*:([1-9]\d{0,4})", target)):
+            return None
+        rule = "loopback is the host's, so only ports in network.publish can be served"
+        return Denial("network", f"localhost:{port[1]}", rule, {"network": {"publish": [int(port[1])]}}, True)
     disk = Disk()
     action: Action = "write" if kind == "write" else "read"
     with contextlib.suppress(OSError, ValueError):
@@ -194,6 +201,9 @@ def _blame(sign: str, line: str, name: str, protection: Protection, disk: Disk) 
     try:
         reading = judge(protection, "read", name, disk)
         kind = disk.kind(reading.path)
+        if sign == "forbidden" and reading.rule.access is Access.TEMP and kind != "socket":
+            rule = f"the host's {reading.rule.path} is closed ({reading.rule.origin})"
+            return Denial("write" if _WRITES.search(line) else "read", reading.path, rule, None, False, "Use $TMPDIR.")
         if sign == "forbidden":
             sign = "read_only" if reading.allowed and kind != "socket" else "denied"
         if sign in ("read_only", "busy") or (sign == "denied" and kind == "pipe"):

@@ -34,7 +34,8 @@ def denial_of(sandbox: Sandbox, error: OSError, action: Action, path: bytes) -> 
     """Reports a file operation's error as a denial, if the policy caused it."""
     if isinstance(error, QuarantinedError):
         return error.denial
-    denial = denials.of_file_error(error, action, os.fsdecode(absolute(sandbox, path)), sandbox.protection)
+    name = sandbox.cell.outside(os.fsdecode(absolute(sandbox, path)))
+    denial = None if name is None else denials.of_file_error(error, action, name, sandbox.protection)
     return denial and sandbox.report(denial)
 
 

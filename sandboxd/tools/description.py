@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+from sandboxd.backends import choice
 from sandboxd.policy.disk import within
 from sandboxd.policy.resolve import Resolved
 from sandboxd.policy.rules import Access
@@ -22,12 +23,16 @@ def describe(resolved: Resolved) -> str:
     ]
     if resolved.stage:
         lines.append("- The workspace is staged: your changes stay in a private layer until the user applies them.")
+    seatbelt = choice.name_of(resolved.policy) == "seatbelt"
+    temp = "$TMPDIR (not /tmp)" if seatbelt else "/tmp"
+    if resolved.stage and seatbelt:
+        lines.append("- Commands start in a copy of the workspace, so give them relative paths.")
     if resolved.policy.mode == "untrusted":
         lines.append(
-            "- /tmp and home are writable too, and private. Of the rest you see only system and toolchain folders."
+            f"- {temp} and home are writable too, and private. Of the rest you see only system and toolchain folders."
         )
     elif resolved.confined:
-        lines.append("- /tmp and package caches are writable too, and private. All else is read-only.")
+        lines.append(f"- {temp} and package caches are writable too, and private. All else is read-only.")
         lines.append("- Credentials, such as ~/.ssh, and secret variables are hidden.")
     if resolved.confined and any(within(places.workspace, path) for path in writable):
         commits = not resolved.git_read_only
@@ -40,7 +45,8 @@ def describe(resolved: Resolved) -> str:
     lines.append(f"- Network: {reach}{f', but not {_list(network.deny)}' if network.deny and network.allow else ''}.")
     if resolved.own_network:
         ports = f", but for the host's ports {_list(network.host_ports)}" if network.host_ports else ""
-        lines.append(f"- localhost is the sandbox's own{ports}.")
+        own = "closed except for published ports" if seatbelt else "the sandbox's own"
+        lines.append(f"- localhost is {own}{ports}.")
     bounds = [f"{limits.timeout:g} s for each command"] if limits.timeout else []
     bounds += [f"{limits.memory >> 20} MiB of memory"] if limits.memory else []
     bounds += [f"{limits.processes} processes"] if limits.processes else []

@@ -35,6 +35,7 @@ _NEVER_BLOCK = {
 # The state and the command arrive on stdin, where neither has a size limit. This is one line, so that bash numbers the
 # command's lines from 1. The state is saved twice over: a command may exit early, or set an EXIT trap of its own.
 # _OLD_VIRTUAL_* are what a Python virtual environment's `deactivate` restores.
+# macOS has bash 3.2, whose `source` reads only as much of a pipe as has arrived.
 _WRAPPER = b"""\
 __sandboxd_save() { builtin trap - ERR DEBUG RETURN; builtin set +aeuvxC; [[ $__sandboxd_file ]] && {
 builtin export -n PWD SHLVL SANDBOXD_COMMAND __sandboxd_status;
@@ -42,7 +43,8 @@ builtin printf '%s\\0' "$PWD"; builtin declare -f; builtin printf '\\0';
 builtin compgen -e; builtin printf '\\0'; builtin shopt -p extglob; builtin umask -p; builtin declare -px;
 builtin declare -p __sandboxd_none ${!_OLD_VIRTUAL_*}; builtin printf '\\0'; } > "$__sandboxd_file";
 __sandboxd_file=; };
-builtin source /dev/stdin 2>/dev/null; if [[ -t 1 ]]; then exec 0<&1; else exec </dev/null; fi;
+if ((BASH_VERSINFO > 3)); then builtin source /dev/stdin; else builtin eval -- "$(/bin/cat)"; fi 2>/dev/null;
+if [[ -t 1 ]]; then exec 0<&1; else exec </dev/null; fi;
 builtin trap '{ __sandboxd_save; } &>/dev/null' EXIT; builtin eval -- "$__sandboxd_command";
 { __sandboxd_status=$?; __sandboxd_save; } &>/dev/null; builtin exit "$__sandboxd_status"\
 """.replace(b"\n", b" ")

@@ -2,19 +2,20 @@
 
 import asyncio
 import contextlib
+import errno
 import os
 import socket
 import subprocess
 import tempfile
 import weakref
 from collections.abc import Iterator
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import psutil
 
 from sandboxd.backends import base, process
-from sandboxd.backends.base import START_SECONDS, Refusal
-from sandboxd.backends.channel import Channel
+from sandboxd.backends.base import ANSWER_SECONDS, START_SECONDS, Refusal
+from sandboxd.backends.channel import Channel, Reply
 from sandboxd.backends.features import Feature
 from sandboxd.backends.seatbelt import violations
 from sandboxd.backends.seatbelt.family import Family
@@ -66,6 +67,12 @@ class Cell(base.Cell[Plan]):
             return True
         return await asyncio.to_thread(self._family.kill, runner, seconds)
 
+    async def ask(self, *request: Any, fd: int | None = None, seconds: float = ANSWER_SECONDS) -> Reply:
+        reply = await super().ask(*request, fd=fd, seconds=seconds)
+        if request[0] == "runner":  # a short command may leave nothing but its runner's session to be known by
+            await self._look()
+        return reply
+
     async def new_socket(self, family: int, kind: int = socket.SOCK_STREAM) -> socket.socket:
         return socket.socket(family, kind)
 
@@ -80,6 +87,9 @@ class Cell(base.Cell[Plan]):
 
     def inside(self, path: bytes) -> bytes:
         return os.fsencode(self._plan.stores.in_copy(os.fsdecode(path)))
+
+    def outside(self, path: str) -> str | None:
+        return self._plan.outside(path)
 
     def processes(self) -> list[psutil.Process]:
         return list(self._family.look())
@@ -134,6 +144,8 @@ class Seatbelt(base.Backend[Plan]):
                 yield Refusal(reason, "Name a folder above", rule.origin, f"filesystem.{rule.access.value}", rule.text)
 
     async def launch(self, plan: Plan, max_processes: int | None) -> Cell:
+        for _, port in plan.resolved.network.publish if plan.resolved.own_network else ():
+            _require_free(port)
         for folder in plan.variables.values():
             os.makedirs(folder, 0o700, exist_ok=True)
         ours, theirs = socket.socketpair()
@@ -172,5 +184,21 @@ class Seatbelt(base.Backend[Plan]):
         await asyncio.wait([self._log])
 
     def _on_entry(self, tag: str, kind: str, target: str) -> None:
-        if (cell := self._cells.get(tag)) and not cell.channel.closed:
-            cell.on_violation(kind, target)
+        if (cell := self._cells.get(tag)) and not cell.channel.closed and (on_host := cell.outside(target)):
+            cell.on_violation(kind, on_host)
+
+
+def _require_free(port: int) -> None:
+    """A sandbox may connect to the ports that it serves, so the host's own server must not be on one."""
+    for family, addresses in ((socket.AF_INET, ("127.0.0.1", "0.0.0.0")), (socket.AF_INET6, ("::1", "::"))):
+        for address in addresses:  # on macOS, a server on one of these does not keep the other from being bound
+            try:
+                with socket.socket(family) as probe:
+                    probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+                    probe.bind((address, port))
+            except OSError as error:
+                if error.errno == errno.EADDRINUSE:
+                    raise SetupError(
+                        f"cannot publish the port {port}: it is in use, and under Seatbelt loopback is the host's. "
+                        "Serve on another port"
+                    ) from None

@@ -10,7 +10,7 @@ from typing import Any
 
 import sandboxd
 from sandboxd.backends import base
-from sandboxd.policy.disk import ancestors, child, parent
+from sandboxd.policy.disk import ancestors, child, parent, within
 from sandboxd.policy.protect import Protection
 from sandboxd.policy.resolve import Resolved
 from sandboxd.policy.rules import Access, Rule, Rules
@@ -18,6 +18,8 @@ from sandboxd.policy.rules import Access, Rule, Rules
 TAG = "sandboxd-"
 """With a sandbox's id, the message that marks its denials in the system log."""
 _RESOLVER = "/private/var/run/mDNSResponder"
+# The wildcards leave out cloning, running and linking a file. Each of these is checked against the file's own path.
+_READ, _WRITE = "file-read* file-clone process-exec", "file-write* file-link"
 
 
 class Plan(base.Plan):
@@ -25,6 +27,7 @@ class Plan(base.Plan):
         super().__init__(resolved, protection, stores)
         self.tag = TAG + os.path.basename(stores.own)
         self.temp = child(stores.own, "tmp")
+        self.caches = child(stores.caches, "seatbelt")
         self.variables = self._private_folders()
         """Each names a private folder."""
         self.barred = frozenset(protection.names)
@@ -51,13 +54,13 @@ class Plan(base.Plan):
 
         confined = self.resolved.confined
         lines = ["(version 1)", f"(deny default {logged})" if confined else "(allow default)"]
-        # A rule for one operation beats any for a wildcard, so all of these name the same two wildcards.
+        # A rule for one operation beats any for a wildcard, so all of these name the same operations.
         for rule in self.rules:
             where = tree(rule.path)
             readable, writable = rule.access not in (Access.HIDE, Access.TEMP), rule.access is Access.WRITE
-            lines.append(f"(allow file-read* {where})" if readable else f"(deny file-read* {where} {logged})")
-            lines.append(f"(allow file-write* {where})" if writable else f"(deny file-write* {where} {logged})")
-        lines += [f"(deny file-write* {literal(link)} {logged})" for link in sorted(self.links)]
+            lines.append(f"(allow {_READ} {where})" if readable else f"(deny {_READ} {where} {logged})")
+            lines.append(f"(allow {_WRITE} {where})" if writable else f"(deny {_WRITE} {where} {logged})")
+        lines += [f"(deny {_WRITE} {literal(link)} {logged})" for link in sorted(self.links)]
         lines += [f"(deny file-write-unlink file-write-create {literal(path)} {logged})" for path in self._pins()]
         lines += [f"(allow file-read-metadata {literal(path)})" for path in self._passages()]
         if confined:
@@ -65,12 +68,19 @@ class Plan(base.Plan):
             lines.append("(allow system-socket (socket-domain AF_UNIX))")
             lines.append(f"(allow network-bind network-inbound network-outbound {tree(self.temp)})")
             lines += [f"(allow network-outbound {literal(path)})" for path in self.resolved.sockets]
-            lines += [_text("tls.sb")] if self.resolved.network.mode != "none" else []
+            lines += [_text("network.sb")] if self.resolved.network.mode != "none" else []
         else:  # the daemon's own socket among them
             hidden = [rule.path for rule in self.rules if rule.access is Access.HIDE]
             lines += [f"(deny network-outbound {tree(path)} {logged})" for path in hidden]
         lines += self._network(proxy_port, logged)
         return "\n".join(lines) + "\n", {name: path for path, name in names.items()}
+
+    def outside(self, path: str) -> str | None:
+        """As `Cell.outside`."""
+        for root in self.stores.stages:
+            if within(path, copy := self.stores.in_copy(root)):
+                return root + path[len(copy) :]
+        return None if within(path, self.temp) or within(path, self.caches) else path
 
     def _network(self, proxy_port: int | str, logged: str) -> list[str]:
         """A filter can name only localhost or every host, so the daemon's proxy decides on the rest."""
@@ -78,7 +88,7 @@ class Plan(base.Plan):
         if network.mode == "open":
             return ['(allow network-outbound (remote ip "*:*"))', _serving("*:*"), f"(allow {resolver})"]
         lines = [f'(deny network-outbound (remote ip "*:*") {logged})', f"(deny {resolver})"]
-        lines.append('(deny network-bind network-inbound (local ip "*:*"))')
+        lines.append(f'(deny network-bind network-inbound (local ip "*:*") {logged})')
         served = [inner for _, inner in network.publish]
         lines += [_serving(f"localhost:{port}") for port in served]
         reached = [proxy_port, *network.host_ports, *served]
@@ -89,7 +99,7 @@ class Plan(base.Plan):
         if not resolved.confined:
             return {}
         caches = resolved.policy.builtin.cache_variables
-        folders = {name: f"{self.stores.caches}/seatbelt/{folder}" for name, folder in caches.items()}
+        folders = {name: f"{self.caches}/{folder}" for name, folder in caches.items()}
         if resolved.rules.decide(resolved.places.home).access is Access.TEMP:
             folders["HOME"] = child(self.temp, "home")
         return folders | {"TMPDIR": self.temp}
@@ -103,7 +113,7 @@ class Plan(base.Plan):
                 rules.add(rule._replace(path=copy))
                 rules.add(rule._replace(access=Access.READ) if rule.access is Access.WRITE else rule)
         own = Rule("", Access.WRITE, "mode", self.resolved.policy.mode, "private to the sandbox")
-        for path in (self.temp, f"{stores.caches}/seatbelt") if self.resolved.confined else ():
+        for path in (self.temp, self.caches) if self.resolved.confined else ():
             rules.add(own._replace(path=path))
         for path in map(os.path.realpath, (sys.prefix, sys.base_prefix, os.path.dirname(sandboxd.__file__))):
             if rules.decide(path).access in (Access.HIDE, Access.TEMP):  # here the guest starts under the profile

@@ -11,16 +11,16 @@ from sandboxd.backends.seatbelt.plan import TAG
 
 # Any process can write to the log, but only the kernel has the id 0.
 _PREDICATE = f'processID == 0 AND eventMessage CONTAINS "{TAG}"'
-_ENTRY = re.compile(rf"deny\(\d+\) (file-read|file-write|network-outbound)\S* (.+)\n({TAG}[0-9a-f]+)\s*\Z", re.DOTALL)
-_KINDS = {"file-read": "read", "file-write": "write", "network-outbound": "network"}
+_KINDS = {"file-read": "read", "file-write": "write", "network-outbound": "network", "network-bind": "listen"}
+_ENTRY = re.compile(rf"deny\(\d+\) ({'|'.join(_KINDS)})\S* (.+)\n({TAG}[0-9a-f]+)\s*\Z", re.DOTALL)
 
 
 def parse(line: bytes) -> tuple[str, str, str] | None:
     """A sandbox's tag, the kind of denial, and its target."""
     with contextlib.suppress(ValueError, TypeError, KeyError, RecursionError):
         if found := _ENTRY.search(json.loads(line)["eventMessage"]):
-            kind = _KINDS[found[1]]
-            return found[3], "socket" if kind == "network" and found[2].startswith("/") else kind, found[2]
+            kind, target = _KINDS[found[1]], found[2].removeprefix("remote:").removeprefix("local:")
+            return found[3], "socket" if kind == "network" and target.startswith("/") else kind, target
     return None
 
 

@@ -10,6 +10,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from sandboxd.backends import choice
 from sandboxd.cli.policy import probe, subject
 from sandboxd.policy import hosts
 from sandboxd.policy.disk import Disk, child, within
@@ -51,6 +52,8 @@ def verify(arguments: argparse.Namespace) -> int:
     subject.layer(arguments.policy)  # a file that cannot be read is no reason to start a daemon
     arguments.ceiling = list(Daemon().ensure().ceilings)
     resolved, protection = subject.resolved(arguments.policy, arguments, must_exist=True)
+    if choice.name_of(resolved.policy) == "seatbelt":
+        raise SetupError("cannot verify a policy under Seatbelt: the probes need Linux. `sandboxd doctor` checks it")
     rows = check(resolved, protection, arguments.policy)
     results = [row.result for row in rows]
     if arguments.format == "json":
