@@ -22,7 +22,7 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip --quiet --disable-pip-version-check
 STUBS := client/sandboxd_client/_v1
 
-.PHONY: demo test test-backends docker-packages pytest lint stubs bench constraints run-packages test-packages
+.PHONY: demo test test-backends docker-packages pytest soak fuzz lint stubs bench constraints run-packages test-packages
 .NOTPARALLEL:
 
 demo: run-packages .venv/has-dev
@@ -37,6 +37,14 @@ pytest: .venv/has-$(EXTRAS)
 # The conformance suite on the other targets. It starts a Docker engine of its own, so it needs root.
 test-backends: test-packages docker-packages build/old-bwrap/ready .venv/has-$(EXTRAS)
 	$(MAKE) pytest TESTS="tests/conformance --target old-bwrap --target docker" WORKERS=2
+
+# All the faults of tests/faults together, under load. `make soak SECONDS=60 SEED=1` is a shorter and different one.
+soak: test-packages .venv/has-$(EXTRAS)
+	PYTHONPATH=tests $(BIN)/python -m faults.soak --seconds $(or $(SECONDS),600) --seed $(or $(SEED),0)
+
+# FUZZ times as many inputs for each parser as `make test` gives it.
+fuzz: test-packages .venv/has-$(EXTRAS)
+	FUZZ=$(or $(FUZZ),100) $(BIN)/python -m pytest -q --numprocesses $(WORKERS) tests/faults/test_fuzz.py
 
 lint: test-packages .venv/has-$(EXTRAS) build/node/ready build/generator/ready
 	$(BIN)/ruff check

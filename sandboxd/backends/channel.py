@@ -5,6 +5,7 @@ import contextlib
 import os
 import socket
 from collections.abc import Callable, Sequence
+from errno import EMFILE
 from typing import Any, NamedTuple
 
 from sandboxd.guest import protocol
@@ -94,15 +95,16 @@ class Channel:
 
     def _receive(self) -> None:
         try:
-            data, fds, _, _ = socket.recv_fds(self._connection, protocol.REPLY.size, protocol.MAX_REPLY_FDS)
+            data, fds, flags, _ = socket.recv_fds(self._connection, protocol.REPLY.size, protocol.MAX_REPLY_FDS)
         except BlockingIOError:
             return
         except OSError:
-            data, fds = b"", []
+            data, fds, flags = b"", [], 0
         waiting, self._waiting = self._waiting, None
         if len(data) == protocol.REPLY.size and waiting and not waiting.done():
             errno, first, second = protocol.REPLY.unpack(data)
-            waiting.set_result(Reply(errno, first, second, fds))
+            # The kernel drops the descriptors that we have no room for.
+            waiting.set_result(Reply(EMFILE if flags & socket.MSG_CTRUNC else errno, first, second, fds))
         else:
             close_all(fds)
             self._waiting = waiting

@@ -25,6 +25,7 @@ from sandboxd_client import Denial, SetupError
 
 MAX_CONNECTIONS = 512  # at once
 MAX_NAMES = 512  # looked up in a sandbox's life; each holds a descriptor for each of its ports
+RETRY_SECONDS = 0.1  # after a failed accept
 FIRST_ADDRESS = ipaddress.IPv4Address("127.100.0.1")
 LOOPBACK: list[Address] = [ipaddress.IPv4Address("127.0.0.1"), ipaddress.IPv6Address("::1")]
 _IP_FREEBIND = 15  # without it, Linux binds no IPv6 address that is local only by a route
@@ -179,12 +180,20 @@ class Gateway:
     def _accept_on(self, listener: socket.socket, handler: Handler) -> None:
         listener.setblocking(False)
         self._listeners.append(listener)
-        self._loop.add_reader(listener.fileno(), self._accept, listener, handler)
+        self._watch(listener, handler)
+
+    def _watch(self, listener: socket.socket, handler: Handler) -> None:
+        if not self._closed:
+            self._loop.add_reader(listener.fileno(), self._accept, listener, handler)
 
     def _accept(self, listener: socket.socket, handler: Handler) -> None:
         try:
             near = listener.accept()[0]
-        except OSError:
+        except (BlockingIOError, ConnectionError):
+            return
+        except OSError:  # out of descriptors or memory; the connection stays queued, and would wake us without end
+            self._loop.remove_reader(listener.fileno())
+            self._loop.call_later(RETRY_SECONDS, self._watch, listener, handler)
             return
         if len(self._tasks) <= MAX_CONNECTIONS:
             near.setblocking(False)

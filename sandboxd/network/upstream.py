@@ -37,7 +37,7 @@ class Upstream(NamedTuple):
             raise SetupError(
                 "cannot use the daemon's HTTPS_PROXY: it must be http://[USER:PASSWORD@]HOST:PORT"
             ) from None
-        login = base64.b64encode(unquote_to_bytes(f"{url.username}:{url.password or ''}")).decode()
+        login = base64.b64encode(unquote_to_bytes(os.fsencode(f"{url.username}:{url.password or ''}"))).decode()
         exceptions = []
         for entry in skipped.replace(",", " ").split():
             for spelling in (entry.lstrip("*."), f"*.{entry.lstrip('*.')}"):  # an entry covers its subdomains

@@ -32,8 +32,12 @@ class Journal:
     def __init__(self, folder: str, cgroups: list[str]) -> None:
         os.makedirs(folder, 0o700)
         self.folder, self._cgroups = folder, cgroups
-        self._live = os.open(child(folder, "live"), os.O_WRONLY | os.O_CREAT, 0o600)
-        self.set_live(False)
+        with contextlib.ExitStack() as undo:
+            undo.callback(remove_tree, folder)
+            self._live = os.open(child(folder, "live"), os.O_WRONLY | os.O_CREAT, 0o600)
+            undo.callback(os.close, self._live)
+            self.set_live(False)
+            undo.pop_all()
         self._written = ""
 
     def set_live(self, live: bool) -> None:
@@ -127,3 +131,8 @@ def remove_tree(top: str) -> None:
                 os.rename(path, moved := child(top, secrets.token_hex(8)))
                 folders.append(moved)
     shutil.rmtree(top, ignore_errors=True)
+    with contextlib.suppress(OSError):  # rmtree takes two descriptors, and a sandbox may have failed for want of them
+        for name in os.listdir(top):
+            os.unlink(child(top, name))
+    with contextlib.suppress(OSError):
+        os.rmdir(top)

@@ -11,11 +11,12 @@ import grpc
 from google.rpc import error_details_pb2, status_pb2
 from grpc_status import rpc_status
 
-from sandboxd_client import SandboxdError
+from sandboxd_client import SandboxdError, SetupError
 from sandboxd_client._errors import DOMAIN, FILE_ERROR
 from sandboxd_client._text import encodable
 
 MAX_MESSAGE_BYTES = 1500  # it travels twice in the trailers, once escaped, and clients refuse trailers over 8 KiB
+_SHORTAGES = (errno.ENOSPC, errno.EDQUOT, errno.EMFILE, errno.ENFILE, errno.ENOMEM)
 
 Context = grpc.aio.ServicerContext[Any, Any]
 
@@ -60,6 +61,8 @@ def reports_errors(
         except Exception as error:
             if context.done():  # the client has gone
                 raise
+            if isinstance(error, OSError) and error.errno in _SHORTAGES:
+                await _abort(context, SetupError.code, SetupError.reason, f"cannot finish the call: {error.strerror}")
             _log.exception("%s failed", handler.__name__)
             await _abort(context, "INTERNAL", "INTERNAL", f"the daemon failed ({type(error).__name__}); see its log")
 

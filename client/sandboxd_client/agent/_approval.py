@@ -125,6 +125,17 @@ def _covers(pattern: str, path: str, rules: Rules) -> bool:
     """As in .gitignore, a bare name matches at any depth, and a folder covers what is in it."""
     bare = "/" not in pattern.rstrip("/") and pattern.rstrip("/") not in ("", ".", "..", "~")
     glob = _absolute(f"**/{pattern}" if bare else pattern, rules.workspace, rules.home).rstrip("/")
-    wildcards = {"**/": "(.*/)?", "**": ".*", "*": "[^/]*", "?": "[^/]"}
-    regex = "".join(wildcards.get(part) or re.escape(part) for part in re.split(r"(\*\*/|\*\*|\*|\?)", glob))
-    return bool(re.fullmatch(f"{regex}(/.*)?", path[:4096], re.DOTALL))
+    # The places that the glob so far can end at. With a regular expression, a model's path could take hours to fail.
+    path, reached = path[:4096], {0}
+    for part in re.split(r"(\*\*/|\*\*|\*|\?)", glob):
+        if part == "**/":
+            reached |= {at + 1 for at in range(min(reached, default=len(path)), len(path)) if path[at] == "/"}
+        elif part in ("*", "**"):
+            for at, letter in enumerate(path):
+                if at in reached and (part == "**" or letter != "/"):
+                    reached.add(at + 1)
+        elif part == "?":
+            reached = {at + 1 for at in reached if path[at : at + 1] not in ("", "/")}
+        else:
+            reached = {at + len(part) for at in reached if path.startswith(part, at)}
+    return any(path[at : at + 1] in ("", "/") for at in reached)

@@ -106,11 +106,13 @@ class Guest:
         return self._fds["mnt"]
 
     async def kill(self) -> None:
-        """Returns when every process is gone: the kernel ends a pid namespace with its pid 1, which bwrap awaits."""
+        """Returns when every process is gone: the kernel ends a pid namespace with its pid 1."""
         if "mnt" in self._fds:  # closed first, so that the dying guest and not the daemon waits for the unmounts
             os.close(self._fds.pop("mnt"))
             with contextlib.suppress(ProcessLookupError):
                 signal.pidfd_send_signal(self._fds["pid"], signal.SIGKILL)
+            self.channel.close()
+            await process.readable(self._fds["pid"])  # bwrap awaits it too, but may have been killed
         else:
             self._process.kill()
         self._release()

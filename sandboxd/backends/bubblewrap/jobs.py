@@ -1,7 +1,9 @@
 """The daemon's side of the mounter."""
 
 import asyncio
+import errno
 import marshal
+import os
 import socket
 import subprocess
 from collections.abc import Sequence
@@ -10,6 +12,7 @@ from sandboxd.backends import process
 from sandboxd.backends.base import StageError
 from sandboxd.backends.bubblewrap import mounter
 from sandboxd.backends.bubblewrap.mounts import Step
+from sandboxd.backends.channel import close_all
 from sandboxd.guest import protocol
 from sandboxd_client._errors import SetupError
 
@@ -37,10 +40,14 @@ class Job:
             async with asyncio.timeout(JOB_SECONDS):
                 await loop.sock_sendall(self._connection, protocol.encode((job, steps)))
                 await process.readable(self._connection.fileno())
-                sockets = [socket.socket(fileno=fd) for fd in socket.recv_fds(self._connection, 1, 8)[1]]
+                _, fds, flags, _ = socket.recv_fds(self._connection, 1, 8)
+                sockets = [socket.socket(fileno=fd) for fd in fds]
                 while part := await loop.sock_recv(self._connection, 1 << 16):
                     answer += part
             failure, notes = marshal.loads(answer)
+            if flags & socket.MSG_CTRUNC:  # the kernel drops the descriptors that we have no room for
+                close_all([made.detach() for made in sockets])
+                failure = os.strerror(errno.EMFILE)
         except (OSError, EOFError):
             failure, notes = "the mounter did not answer", []
         finally:

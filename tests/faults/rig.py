@@ -1,0 +1,135 @@
+"""A daemon to do harm to, and a count of all that it holds."""
+
+import contextlib
+import ctypes
+import os
+import pwd
+import tempfile
+import time
+from collections import Counter
+from pathlib import Path
+from unittest import mock
+
+import psutil
+from scenes import eventually, own_daemon
+
+from sandboxd.audit import records
+from sandboxd.audit.verify import verify
+from sandboxd.backends.linux import cgroup
+from sandboxd_client import Client
+from sandboxd_client._daemon import Daemon
+
+STEADY_SECONDS = 0.15  # longer than the daemon waits before it starts a spare
+_SET_CHILD_SUBREAPER = 36
+libc = ctypes.CDLL(None, use_errno=True)
+
+
+class Rig:
+    def __init__(self, root, state):
+        self.root, self.state = root, state
+        self.client = Client()
+        self.ws = self.workspace()
+        self.strangers = set(psutil.Process().children())
+        self._outages = []
+
+    def workspace(self):
+        return Path(tempfile.mkdtemp(dir=self.root))
+
+    def sandbox(self, **options):
+        return self.client.sandbox(**{"workspace": self.workspace()} | options)
+
+    @property
+    def daemon(self):
+        return psutil.Process(Daemon().ensure().pid)
+
+    @property
+    def log(self):
+        return (self.state / "run/daemon.log").read_text()
+
+    @contextlib.contextmanager
+    def outage(self):
+        """Surrounds a fault of the whole daemon, the only kind that may fail a bystander's call."""
+        self._outages.append(times := [time.monotonic(), float("inf")])
+        try:
+            yield
+        finally:
+            times[1] = time.monotonic()
+
+    def had_outage(self, since):
+        return any(end >= since for _, end in self._outages)
+
+    def processes(self):
+        """The daemon, what it started, and whatever a dead one left, which this process has adopted."""
+        found = []
+        for child in set(psutil.Process().children()) - self.strangers:
+            with contextlib.suppress(psutil.NoSuchProcess, ChildProcessError):
+                if not os.waitpid(child.pid, os.WNOHANG)[0]:
+                    found += [child, *child.children(recursive=True)]
+        return found
+
+    def census(self):
+        """What is held while no sandbox is open. The same calls come first each time, so that the spares are alike."""
+        for _ in range(2):
+            assert self.client.run("true", workspace=self.ws).exit_code == 0
+        daemon, last, since = self.daemon, None, 0
+
+        def steady():
+            nonlocal last, since
+            with contextlib.suppress(psutil.NoSuchProcess, FileNotFoundError):
+                counts = self._count(daemon)
+                if counts == last and all(p.status() not in ("running", "disk-sleep") for p in self.processes()):
+                    return time.monotonic() - since > STEADY_SECONDS
+                last = counts
+            since = time.monotonic()
+            return False
+
+        eventually(steady, 60)
+        return last
+
+    def _count(self, daemon):
+        counts = Counter(f"process {process.name()}" for process in self.processes())
+        counts["descriptors"] = daemon.num_fds()
+        counts["inotify watches"] = sum(
+            info.read_text().count("inotify wd") for info in Path(f"/proc/{daemon.pid}/fdinfo").iterdir()
+        )
+        counts["mounts"] = Path(f"/proc/{daemon.pid}/mountinfo").read_text().count(str(self.root))
+        counts["sandboxes"] = len(self.client.sandboxes())
+        counts["sandbox folders"] = len(list(self.state.glob("sandboxes/*")))
+        counts["temp files"] = len([*self.state.glob("uploads/*"), *self.root.glob("*/.*")])
+        return counts
+
+    def cgroups(self):
+        """Those of this daemon's sandboxes; other daemons have theirs in the same place."""
+        if not (where := cgroup.parents()):
+            return []
+        ours = {record["sandbox"] for record in records.records(self.state / "audit") if record["event"] == "sandbox"}
+        return [folder for name in ours for folder in cgroup.Cgroup(where, name).folders if os.path.exists(folder)]
+
+    def check(self, before):
+        """Nothing is left over, the daemon met nothing that it did not expect, and its audit log verifies."""
+        deadline = time.monotonic() + 10
+        while (extra := self.census() - before) and time.monotonic() < deadline:
+            pass
+        assert not extra, f"left over: {dict(extra)}\n{self.log[-3000:]}"
+        assert not (cgroups := self.cgroups()), cgroups
+        self.check_log()
+        assert not verify(str(self.state / "audit")).problems
+
+    def check_log(self):
+        assert "Traceback" not in (log := self.log), log[max(log.index("Traceback") - 300, 0) :][:5000]
+
+
+@contextlib.contextmanager
+def rigged():
+    home = pwd.getpwuid(os.geteuid()).pw_dir  # a sandbox has its own /tmp
+    with contextlib.ExitStack() as stack:
+        root = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="sandboxd-test-", dir=home))).resolve()
+        assert libc.prctl(_SET_CHILD_SUBREAPER, 1, 0, 0, 0) == 0
+        stack.callback(libc.prctl, _SET_CHILD_SUBREAPER, 0, 0, 0, 0)
+        daemon = stack.enter_context(own_daemon())
+        (root / "home").mkdir()
+        variables = {"PATH": os.environ["PATH"], "HOME": str(root / "home"), **daemon.variables}
+        stack.enter_context(mock.patch.dict(os.environ, variables, clear=True))
+        rig = Rig(root, daemon.state)
+        with rig.client:
+            yield rig
