@@ -30,6 +30,9 @@ from sandboxd_client._errors import PolicyError, SandboxLostError, SetupError
 class Cell(base.Cell[Plan]):
     def __init__(self, connection: socket.socket, plan: Plan, variables: dict[str, str]) -> None:
         pid = struct.unpack("3i", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[0]
+        if not pid:
+            connection.close()
+            raise SetupError("cannot use Docker from inside a container: run sandboxd on the engine's own host")
         super().__init__(Channel(connection), pid)
         self.hello = self.channel.expect()
         self._plan, self._variables = plan, variables
@@ -181,7 +184,8 @@ async def _start(engine: Engine, plan: Plan) -> Cell:
             os.close(fd)
         door.listen(1)
         door.setblocking(False)
-        container, errors = await asyncio.to_thread(engine.start, plan.describe())
+        settings = plan.describe() | {"Env": plan.guest_variables(variables)}
+        container, errors = await asyncio.to_thread(engine.start, settings)
         knock = asyncio.create_task(asyncio.get_running_loop().sock_accept(door))
         ending = asyncio.ensure_future(asyncio.to_thread(b"".join, itertools.islice(errors, 64)))
         try:

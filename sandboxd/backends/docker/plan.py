@@ -20,6 +20,7 @@ from sandboxd.policy.rules import Access
 OURS = "/.sandboxd"
 DOOR = f"{OURS}/socket"
 VAULT = f"{OURS}/vault"
+_USUAL_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
 # Written so that any Python can say that it is too old.
 _BOOTSTRAP = f"""\
@@ -111,7 +112,17 @@ class Plan(base.Plan):
         variables = {
             name: value for name, value in resolved.environment.items() if name in named or applies(name, value)
         }
-        return {"PATH": "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin", **image, **variables}
+        return {"PATH": _USUAL_PATH, **image, **variables}
+
+    def guest_variables(self, image: Mapping[str, str]) -> list[str]:
+        """The guest puts up the walls, so its code must be the image's, also where PATH leads to /app/.venv/bin."""
+
+        def in_image(name: str) -> str:
+            paths = (os.path.normpath("/" + path.lstrip("/")) for path in image.get(name, "").split(":") if path)
+            return ":".join(path for path in paths if not self.outer(child(path, "x")))
+
+        programs, libraries = in_image("PATH") or _USUAL_PATH, in_image("LD_LIBRARY_PATH")
+        return [f"PATH={programs}", f"LD_LIBRARY_PATH={libraries}", "LD_PRELOAD=", "LD_AUDIT="]
 
     def outer(self, path: str) -> str | None:
         """The path of the mount that this one lies in."""

@@ -16,7 +16,9 @@ _YAMA = "/proc/sys/kernel/yama/ptrace_scope"
 
 
 def _abi() -> int:
-    return min(landlock.abi() if sys.platform == "linux" else 0, int(os.environ.get("SANDBOXD_LANDLOCK_ABI") or 99))
+    if not (most := os.environ.get("SANDBOXD_LANDLOCK_ABI") or "99").isdecimal():
+        raise SetupError(f"cannot use SANDBOXD_LANDLOCK_ABI: {most!r} is not a whole number")
+    return min(landlock.abi() if sys.platform == "linux" else 0, int(most))
 
 
 def is_supervised() -> bool:
