@@ -4,7 +4,7 @@
 RUN_PACKAGES := bwrap:bubblewrap git:git libseccomp2 ca-certificates
 TEST_PACKAGES := $(RUN_PACKAGES) gcc:gcc libc6-dev make:make node:nodejs npm:npm rg:ripgrep ip:iproute2 curl:curl \
 	ssh:openssh-client sshd:openssh-server javac:default-jdk-headless gdb:gdb strace:strace ps:procps \
-	cargo:cargo rustc:rustc vi:vim-tiny
+	cargo:cargo rustc:rustc vi:vim-tiny libpq5 libxml2 tzdata
 
 NODE_PACKAGES := @bufbuild/buf@1.76.0 @grpc/grpc-js@1.14.7 @grpc/proto-loader@0.8.1 @microsoft/jest-sarif@1.0.0-beta.0
 # Stubs refuse to load on a grpcio or protobuf older than their generator's, so this is the floor in pyproject.toml.
@@ -28,7 +28,7 @@ STUBS := client/sandboxd_client/_v1
 demo: run-packages .venv/has-dev
 	@tools/demo.sh $(BIN)
 
-test: test-packages build/node/ready build/wheels/ready build/project/ready pytest
+test: test-packages build/postgres/ready build/node/ready build/wheels/ready build/project/ready pytest
 
 # The tests alone, as in `make pytest TESTS=tests/policy`.
 pytest: .venv/has-$(EXTRAS)
@@ -82,6 +82,15 @@ build/old-bwrap/ready:
 	@version=$$(apt-cache madison bubblewrap | awk '$$3 ~ /^0\.8\.0-/ { print $$3; exit }'); \
 	[ -n "$$version" ] || { echo 'cannot fetch Bubblewrap 0.8.0: apt does not list it. Use Debian 12, after `apt-get update`' >&2; exit 1; }; \
 	cd $(@D) && apt-get -qq -o APT::Sandbox::User=$$(id -un) download bubblewrap=$$version && dpkg -x bubblewrap_*.deb .
+	@touch $@
+
+# Unpacked, since installing it would add an account and start a service. TEST_PACKAGES has its libraries.
+build/postgres/ready:
+	rm -rf $(@D) && mkdir -p $(@D)
+	@ls /usr/lib/postgresql/*/bin/initdb >/dev/null 2>&1 && exit; \
+	server=$$(apt-cache depends postgresql | grep -om1 'postgresql-[0-9]\+'); \
+	[ -n "$$server" ] || { echo 'cannot fetch PostgreSQL: apt does not list it. Run `apt-get update`' >&2; exit 1; }; \
+	cd $(@D) && apt-get -qq -o APT::Sandbox::User=$$(id -un) download $$server && dpkg -x postgresql-*.deb .
 	@touch $@
 
 .venv/ready:

@@ -2,12 +2,13 @@
 
 import contextlib
 import functools
+import operator
 from pathlib import Path
 
 import pytest
 from conformance import engines
-from conformance.targets import BACKENDS, OLD_BWRAP, USUAL, Target
-from scenes import own_daemon
+from conformance.targets import AS_0_6_1, BACKENDS, OLD_BWRAP, USUAL, Target
+from scenes import own_daemon, write
 
 from sandboxd.backends import choice
 
@@ -36,21 +37,23 @@ def engine():
 
 
 @pytest.fixture(scope="session")
-def start_target(request):
+def start_target(request, tmp_path_factory):
     """Each daemon lasts for the session, in whatever order the tests come."""
 
     @functools.cache
     def start(name):
-        variables, layers = {}, []
+        variables, layers, in_host_network = {}, [], operator.call
         if name == "supervised":
             variables = {"SANDBOXD_LANDLOCK_ABI": "2"}
         elif name == "old-bwrap":
             assert OLD_BWRAP.exists(), "Run `make build/old-bwrap/ready` first"
-            variables = {"SANDBOXD_BWRAP": str(OLD_BWRAP)}
+            (program := write(tmp_path_factory.mktemp("old-bwrap") / "bwrap", AS_0_6_1)).chmod(0o755)
+            variables = {"SANDBOXD_BWRAP": str(program)}
         elif name == "docker":
-            variables, layers = {"DOCKER_HOST": request.getfixturevalue("engine").address}, [engines.POLICY]
+            engine = request.getfixturevalue("engine")
+            variables, layers, in_host_network = {"DOCKER_HOST": engine.address}, [engines.POLICY], engine.in_network
         daemon = stack.enter_context(own_daemon(**variables))
-        return Target(BACKENDS[name], daemon, stack.enter_context(daemon.client()), layers)
+        return Target(BACKENDS[name], daemon, stack.enter_context(daemon.client()), layers, in_host_network)
 
     with contextlib.ExitStack() as stack:
         yield start

@@ -8,10 +8,12 @@ import subprocess
 import tarfile
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from sandboxd.backends.linux import cgroup
+from sandboxd.guest.linux import call
 
 IMAGE = "sandboxd-test"
 POLICY = {"backend": "docker", "image": IMAGE}
@@ -23,10 +25,17 @@ setsid sleep strace tee timeout touch true uname yes"""
 class Engine(NamedTuple):
     socket: Path
     api: Any
+    pid: int
 
     @property
     def address(self) -> str:
         return f"unix://{self.socket}"
+
+    def in_network(self, work):
+        """Does `work` in the engine's network namespace, which is the host's for its containers."""
+        with open(f"/proc/{self.pid}/ns/net") as namespace, ThreadPoolExecutor(1) as thread:
+            thread.submit(call, "setns", namespace.fileno(), 0).result()
+            return thread.submit(work).result()
 
     def add_image(self, name: str, files: dict[str, str | Path], changes: list[str] | None = None) -> None:
         """`files` maps paths in the image to this machine's."""
@@ -63,10 +72,11 @@ def running() -> Any:
 
     assert os.geteuid() == 0, "only root can start a Docker engine"
     with tempfile.TemporaryDirectory(prefix="sandboxd-engine-") as name, open(f"{name}/log", "w") as log:
-        folder = Path(name)
+        (folder := Path(name)).chmod(0o711)  # for a daemon of another account
         (folder / "daemon.json").write_text(f'{{"deprecated-key-path": "{folder}/key.json"}}')
         # With its own network and /run, it cannot meet an engine or a containerd that the machine runs.
-        command = ["unshare", "--net", "--mount", "sh", "-ec", 'mount -t tmpfs tmpfs /run; exec dockerd "$@"', "sh"]
+        script = 'ip link set lo up; mount -t tmpfs tmpfs /run; exec dockerd "$@"'
+        command = ["unshare", "--net", "--mount", "sh", "-ec", script, "sh"]
         command += ["--iptables=false", "--bridge=none", f"--cgroup-parent={folder.name}"]  # relative, so below ours
         command += [f"--{option}={folder}/{option}" for option in ("data-root", "exec-root", "pidfile")]
         command += [f"--config-file={folder}/daemon.json", f"--host=unix://{folder}/socket"]
@@ -77,7 +87,7 @@ def running() -> Any:
                     assert process.poll() is None and time.monotonic() < deadline, said
                     time.sleep(0.05)
                 with contextlib.closing(docker.APIClient(f"unix://{folder}/socket", version="auto")) as api:
-                    engine = Engine(folder / "socket", api)
+                    engine = Engine(folder / "socket", api, process.pid)
                     engine.add_image(IMAGE, _usual_files(), ["ENV FROM_IMAGE=yes"])
                     yield engine
             finally:

@@ -1,6 +1,8 @@
 """What the suite can run against, and the markers that say where a test applies."""
 
+import shlex
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,7 +14,15 @@ from sandboxd_client import Client
 
 BACKENDS = {"native": choice.NATIVE, "supervised": "bubblewrap", "old-bwrap": "bubblewrap", "docker": "docker"}
 USUAL = ["native", "supervised"] if sys.platform == "linux" else ["native"]
-OLD_BWRAP = Path(__file__).parents[2] / "build/old-bwrap/usr/bin/bwrap"
+BUILD = Path(__file__).parents[2] / "build"
+OLD_BWRAP = BUILD / "old-bwrap/usr/bin/bwrap"
+AS_0_6_1 = f"""#!/bin/sh
+for word; do case $word in --size|--disable-userns|--assert-userns-disabled)
+    echo "bwrap: Unknown option $word" >&2; exit 1
+esac; done
+exec {shlex.quote(str(OLD_BWRAP))} "$@"
+"""
+"""Bubblewrap 0.8.0 without the options that it has gained since 0.6.1."""
 
 needs = pytest.mark.needs
 """Takes features. The test is deselected for a back end that declares an exception to one."""
@@ -26,3 +36,5 @@ class Target(NamedTuple):
     client: Client
     layers: list[dict]
     """What goes before each policy."""
+    in_host_network: Callable
+    """Calls a function in the network that an open one shares."""

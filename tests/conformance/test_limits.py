@@ -4,9 +4,7 @@ import contextlib
 import os
 
 import pytest
-from conformance.probes import (
-    python,
-)
+from conformance.probes import python
 from conformance.targets import needs, only
 from scenes import attempt, own_daemon, succeeds
 

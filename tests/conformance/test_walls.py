@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 import termios
+from functools import partial
 
 import pytest
 from conformance.probes import OPEN, held_pipe, listen, python, reaches
@@ -31,8 +32,8 @@ for row in {rows}: print(c.get_errno() if c.CDLL(None, use_errno=True).syscall(*
 
 
 @pytest.mark.parametrize("kind", [socket.SOCK_STREAM, socket.SOCK_DGRAM], ids=["tcp", "udp"])
-def test_the_hosts_loopback_is_reached_only_by_an_open_network(scene, box, kind):
-    server = listen(scene, socket.AF_INET, kind, ("127.0.0.1", 0))
+def test_the_hosts_loopback_is_reached_only_by_an_open_network(scene, target, box, kind):
+    server = target.in_host_network(partial(listen, scene, socket.AF_INET, kind, ("127.0.0.1", 0)))
     assert not reaches(box, server)
     assert reaches(scene.sandbox(policy=OPEN), server)
 
@@ -41,12 +42,12 @@ def test_the_hosts_loopback_is_reached_only_by_an_open_network(scene, box, kind)
 @pytest.mark.parametrize(
     "policy", [{}, OPEN, pytest.param(FULL, marks=needs(Feature.FULL_ACCESS))], ids=["none", "open", "full"]
 )
-def test_the_hosts_unix_sockets_are_reached_only_in_full_access(scene, policy):
+def test_the_hosts_unix_sockets_are_reached_only_in_full_access(scene, target, policy):
     servers = []
     for kind in (socket.SOCK_STREAM, socket.SOCK_DGRAM):
         addresses = [f"{scene.outside}/{kind}", f"{scene.ws}/{kind}"]
         addresses += [f"\0sandboxd-test-{secrets.token_hex(8)}"] if sys.platform == "linux" else []
-        servers += [listen(scene, socket.AF_UNIX, kind, address) for address in addresses]
+        servers += [target.in_host_network(partial(listen, scene, socket.AF_UNIX, kind, name)) for name in addresses]
     box = scene.sandbox(policy=policy, read=[str(scene.outside)])
     assert {reaches(box, server) for server in servers} == {policy == FULL}
 
