@@ -224,6 +224,11 @@ def test_the_hosts_edits_stay_protected_and_one_that_needs_a_new_rule_closes_the
             stream.wait()
 
 
+def test_a_profile_that_is_too_long_for_a_command_line_is_refused_with_the_fix(scene):
+    with pytest.raises(SetupError, match=r"too long\. Name fewer paths"):
+        scene.sandbox(hide=[f"secret-{number}" for number in range(800)])
+
+
 def test_a_sandbox_exec_that_fails_or_confines_nothing_runs_no_command(scene):
     path = scene.root / "sandbox-exec"
     with own_daemon(SANDBOXD_SANDBOX_EXEC=str(path)) as daemon, daemon.client() as client:

@@ -155,15 +155,19 @@ class Seatbelt(base.Backend[Plan]):
             profile, parameters = plan.profile(proxy.getsockname()[1] if proxy else 0)
             options = [word for name, path in parameters.items() for word in ("-D", f"{name}={path}")]
             command = process.python_command("sandboxd.guest.main", theirs.fileno())
-            guest = subprocess.Popen(
-                [self._program, *options, "-p", profile, *command],
-                pass_fds=[theirs.fileno()],
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.DEVNULL,
-                stderr=errors,
-                env={},
-                start_new_session=True,
-            )
+            try:
+                guest = subprocess.Popen(
+                    [self._program, *options, "-p", profile, *command],
+                    pass_fds=[theirs.fileno()],
+                    stdin=subprocess.DEVNULL,
+                    stdout=subprocess.DEVNULL,
+                    stderr=errors,
+                    env={},
+                    start_new_session=True,
+                )
+            except OSError as error:
+                fix = ". Name fewer paths in the policy" if error.errno == errno.E2BIG else ""
+                raise SetupError(f"cannot start {self._program}: {error.strerror}{fix}") from None
             theirs.close()
             cell = self._cells[plan.tag] = Cell(Channel(ours), guest, plan)
             cell.proxy = proxy
