@@ -1,0 +1,45 @@
+name: Conformance
+
+on:
+  push:
+    branches: [main]
+  pull_request:
+  workflow_dispatch:
+
+permissions:
+  contents: read
+
+jobs:
+  conformance:
+    strategy:
+      fail-fast: false
+      matrix:
+        os: [ubuntu-22.04, ubuntu-24.04, macos-15]
+    runs-on: ${{ matrix.os }}
+    timeout-minutes: 20
+    env:
+      PYTHON: python
+      EXTRAS: dev
+      TMPDIR: /tmp # a socket's path must be short, and macOS's own temporary folder is deep
+    steps:
+      - uses: actions/checkout@v5
+        with:
+          persist-credentials: false
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.11"
+
+      # This uses apt. macOS has all that the suite needs.
+      - name: Install system packages
+        if: runner.os == 'Linux'
+        run: make run-packages && tools/packages.sh strace:strace
+      - name: Let an ordinary user make user namespaces
+        if: matrix.os == 'ubuntu-24.04'
+        run: sudo sysctl --write kernel.apparmor_restrict_unprivileged_userns=0
+      - name: Install sandboxd
+        run: make .venv/has-dev
+
+      - name: Run the canaries
+        run: .venv/bin/sandboxd doctor
+      - name: Run the suite
+        run: make pytest TESTS=tests/conformance WORKERS=2
