@@ -21,7 +21,12 @@ WORKERS ?= 3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip --quiet --disable-pip-version-check
 STUBS := client/sandboxd_client/_v1
+# Without the plugins that it does not use, which are slow to load under emulation.
+VM_PYTEST := $(BIN)/python -m pytest -o addopts= --import-mode importlib --disable-plugin-autoload -p timeout \
+	-p no:cacheprovider -q --color no --tb short --timeout 300 --durations 5 --target delegated
+VM_SHORT := test_delegated.py
 
+.PHONY: test-vm test-vm-short vm
 .PHONY: demo test test-backends docker-packages pytest soak fuzz lint stubs bench constraints run-packages test-packages
 .NOTPARALLEL:
 
@@ -37,6 +42,27 @@ pytest: .venv/has-$(EXTRAS)
 # The conformance suite on the other targets. It starts a Docker engine of its own, so it needs root.
 test-backends: test-packages docker-packages build/old-bwrap/ready .venv/has-$(EXTRAS)
 	$(MAKE) pytest TESTS="tests/conformance --target old-bwrap --target docker" WORKERS=2
+
+# The conformance suite on Linux 6.1, as an ordinary user with a delegated cgroup v2; its limits also without one.
+test-vm: vm build/postgres/ready
+	@tools/packages.sh strace:strace libpq5 libxml2 tzdata
+	tools/vm/run.sh build/vm 3600 $(VM_PYTEST) --target native -k 'delegated or test_limits' tests/conformance
+
+# What differs most there: the guest's check of each connect, cgroup v2, and path rules under an old Landlock.
+test-vm-short: vm
+	tools/vm/run.sh build/vm 400 $(VM_PYTEST) $(addprefix tests/conformance/,$(VM_SHORT))
+
+# Compiling is slow under emulation, and what the virtual machine writes is lost.
+vm: run-packages build/vm/ready .venv/has-$(EXTRAS)
+	@tools/packages.sh qemu-system-x86_64:qemu-system-x86 mkfs.ext4:e2fsprogs
+	$(BIN)/python -m compileall -q sandboxd client
+	PYTHONDONTWRITEBYTECODE= $(BIN)/python -c 'import sandboxd.cli.main, sandboxd.server.daemon'
+	PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest -qq --collect-only tests/conformance > /dev/null
+
+build/vm/ready: tools/vm/fetch.sh
+	rm -rf $(@D)
+	tools/vm/fetch.sh $(@D)
+	@touch $@
 
 # All the faults of tests/faults together, under load. `make soak SECONDS=60 SEED=1` is a shorter and different one.
 soak: test-packages .venv/has-$(EXTRAS)

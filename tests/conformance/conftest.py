@@ -6,7 +6,7 @@ import operator
 from pathlib import Path
 
 import pytest
-from conformance import engines
+from conformance import delegation, engines
 from conformance.targets import AS_0_6_1, BACKENDS, OLD_BWRAP, USUAL, Target
 from scenes import own_daemon, write
 
@@ -53,7 +53,8 @@ def start_target(request, tmp_path_factory):
             engine = request.getfixturevalue("engine")
             variables, layers, in_host_network = {"DOCKER_HOST": engine.address}, [engines.POLICY], engine.in_network
         daemon = stack.enter_context(own_daemon(**variables))
-        return Target(BACKENDS[name], daemon, stack.enter_context(daemon.client()), layers, in_host_network)
+        client = delegation.serving(daemon) if name == "delegated" else daemon.client()
+        return Target(BACKENDS[name], daemon, stack.enter_context(client), layers, in_host_network)
 
     with contextlib.ExitStack() as stack:
         yield start

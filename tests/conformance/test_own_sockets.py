@@ -47,7 +47,7 @@ def test_pythons_forkserver_works(box):
     assert succeeds(box, python(code)) == "7\n"
 
 
-@only("supervised")
+@only("supervised", "delegated")
 def test_a_slow_connect_stalls_no_other_command(scene, box):
     import pyseccomp  # only Linux has it
 
@@ -60,7 +60,7 @@ def test_a_slow_connect_stalls_no_other_command(scene, box):
         assert b"".join(chunk.stdout for chunk in slow).split() == [b"True", b"/tmp/slow"]
 
 
-@only("supervised")
+@only("supervised", "delegated")
 def test_a_datagram_socket_is_refused_since_it_needs_no_connect(box):
     for call in ("socket", "socketpair"):
         result = attempt(box, python(f"from socket import *; {call}(AF_UNIX, SOCK_DGRAM)"))
@@ -91,7 +91,7 @@ def without_root(scene):
             yield scene
 
 
-@only("supervised")
+@only("supervised", "delegated")
 def test_postgresql_serves_on_its_unix_socket(without_root):
     found = [path for top in (BUILD / "postgres", Path("/")) for path in top.glob("usr/lib/postgresql/*/bin/initdb")]
     assert found, "Run `make build/postgres/ready` first"
