@@ -9,8 +9,8 @@ TEST_PACKAGES := $(RUN_PACKAGES) gcc:gcc libc6-dev make:make node:nodejs npm:npm
 NODE_PACKAGES := @bufbuild/buf@1.76.0 @grpc/grpc-js@1.14.7 @grpc/proto-loader@0.8.1 @microsoft/jest-sarif@1.0.0-beta.0
 # Stubs refuse to load on a grpcio or protobuf older than their generator's, so this is the floor in pyproject.toml.
 GENERATOR := grpcio-tools==1.71.0
-# What bench/ compares with: sandlock, SWE-ReX's local runtime, and those of its imports that .venv lacks.
-PEERS := swe-rex==1.4.0 bashlex==0.18 pexpect==4.9.0 ptyprocess==0.7.0 sandlock==0.9.0
+# What bench/ compares with, and what its test suite needs.
+PEERS := swe-rex==1.4.0 sandlock==0.9.0 hypothesis pytest pytest-timeout pytest-xdist
 NODE_PEERS := @openai/codex@0.177.3 @anthropic-ai/sandbox-runtime@0.0.78
 # The real project whose source tests/batch grades.
 PROJECT := iniconfig==2.3.1
@@ -84,11 +84,12 @@ lint: test-packages .venv/has-$(EXTRAS) build/node/ready build/generator/ready
 stubs: build/generator/ready
 	tools/stubs.sh build/generator/bin/python $(STUBS)
 
-# `make bench TOPICS=commands` runs one file of bench/.
-bench: test-packages .venv/has-$(EXTRAS) build/peers/ready build/node-peers/ready
+# It times an installed wheel, as users have. `make bench TOPICS=commands` runs one file of bench/topics.
+bench: test-packages build/peers/ready build/node-peers/ready
 	@tools/packages.sh socat:socat # for sandbox-runtime
-	$(BIN)/python -m compileall -q sandboxd client # as an install does
-	PYTHONPATH=build/peers $(BIN)/python -m bench $(TOPICS)
+	rm -rf build/lib
+	$(PIP) --python build/peers/bin/python install --constraint constraints.txt '.[docker]'
+	build/peers/bin/python -m bench $(TOPICS)
 
 # Pins whatever pyproject.toml has gained. To upgrade a package, first delete its line and .venv.
 constraints: .venv/has-$(EXTRAS)
@@ -133,8 +134,8 @@ build/generator/ready: Makefile | .venv/ready
 	@touch $@
 
 build/peers/ready: Makefile | .venv/ready
-	rm -rf $(@D)
-	$(PIP) install --no-deps --target $(@D) $(PEERS)
+	$(BIN)/python -m venv --clear --without-pip $(@D)
+	$(PIP) --python $(@D)/bin/python install --constraint constraints.txt $(PEERS)
 	@touch $@
 
 build/node/ready: Makefile

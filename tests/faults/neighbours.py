@@ -89,9 +89,11 @@ def a_guest_that_sends_garbage(rig, random):
 
 
 def _channel_of(guest):
-    """A copy of the guest's end of its connection to the daemon, whose number ends Bubblewrap's command line."""
+    """A copy of the guest's end of its connection to the daemon, which is the first socket that it has."""
+    fds = sorted(map(int, os.listdir(folder := f"/proc/{guest.pid}/fd")))
+    number = next(fd for fd in fds if os.readlink(f"{folder}/{fd}").startswith("socket:"))
     with open(os.pidfd_open(guest.pid)) as handle:
-        fd = libc.syscall(_PIDFD_GETFD, handle.fileno(), int(guest.parent().cmdline()[-1]), 0)
+        fd = libc.syscall(_PIDFD_GETFD, handle.fileno(), number, 0)
     assert fd >= 0
     return socket.socket(fileno=fd)
 
