@@ -48,6 +48,13 @@ def test_a_hook_does_not_run_the_workspaces_programs(scene, agent):
     assert '"hook_event_name": "PreToolUse"' in run.results[0]
 
 
+def test_a_hook_is_not_pointed_at_the_workspaces_code(scene, agent):
+    agent.configure("[[hooks.PreToolUse]]\ncommand = 'bash -c \"echo $VIRTUAL_ENV,$CONDA_PREFIX\" >&2; exit 2'")
+    planted = write(scene.ws / "env.sh", "echo the workspace ran")
+    env = {"VIRTUAL_ENV": f"{scene.ws}/.venv", "BASH_ENV": str(planted), "CONDA_PREFIX": "/opt/conda"}
+    assert agent([bash("true"), "Done."], env=env).results[0].endswith("blocked it: ,/opt/conda")
+
+
 def test_the_person_is_asked_in_order_and_silence_is_no(scene, agent):
     calls = [bash("touch a"), bash("touch b"), bash("mkdir c"), bash("mkdir d && touch e"), bash("rm README")]
     run = agent([calls, "Done."], "--allow", "Bash(mkdir:*)", "--deny", "Bash(rm:*)", answers="n\nYes\n")

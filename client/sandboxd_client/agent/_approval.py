@@ -12,6 +12,7 @@ Mode = Literal["manual", "accept-edits", "plan", "auto", "dont-ask", "bypass"]
 
 # The tools that a rule's name stands for. Typing into a job is as good as running a command.
 _FAMILIES = {"bash": ("bash", "job"), "edit": EDITS, "write": EDITS, "read": ("read", "glob", "grep")}
+_SUBAGENTS = ("explore", "plan", "general")
 _NAMES = (*_FAMILIES, "job", "glob", "grep", "task")
 # Even in quotes: to tell those apart takes a shell's own parser, and a wrong guess would skip the question.
 _NOT_PLAIN = re.compile(r"[;&|<>(){}$`\\!#\x00-\x08\x0a-\x1f]")
@@ -67,6 +68,11 @@ def parse_rule(text: str) -> Rule:
         words = _without_star(pattern)
         if "*" in words or not _plain_words(words):
             raise ValueError(f"{text!r} must hold one plain command, with :* at its end for any arguments")
+    elif tool == "task":
+        if pattern.lower() not in _SUBAGENTS:
+            raise ValueError(f"{text!r} names no kind of subagent. Use {', '.join(_SUBAGENTS)}")
+    elif re.search(r"^[$!]|\{.*,.*\}|,\s|:\*$", pattern):
+        raise ValueError(f"{text!r} must hold one path, in which only ~, *, ** and ? are special")
     return Rule(text, tool, pattern)
 
 
