@@ -3,11 +3,13 @@
 import argparse
 import contextlib
 import dataclasses
+import io
 import json
 import os
 import re
 import shlex
 import signal
+import sys
 import time
 from collections.abc import Iterator
 from datetime import UTC, datetime, timedelta
@@ -22,7 +24,7 @@ from sandboxd_client._locations import Locations
 from sandboxd_client._text import printable
 
 FOLLOW_SECONDS = 0.2
-_FRAME = ("version", "seq", "time", "event", "sandbox", "prev", "hash")
+_FRAME = ("version", "seq", "time", "event", "sandbox", "caller", "prev", "hash")
 _SUMMARIES = {
     "sandbox": "{mode} in {workspace}, policy {digest}",
     "command": "#{command} {argv}",
@@ -36,6 +38,8 @@ _SUMMARIES = {
 
 def show(arguments: argparse.Namespace) -> int:
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # or one command's arguments could stop the listing
+        sys.stdout.reconfigure(errors="backslashreplace")
     since, until = _moment(arguments.since, "--since"), _moment(arguments.until, "--until")
     folder = log_folder(arguments.dir, may_be_missing=True)
     for record in _read(folder, arguments.follow):
@@ -49,7 +53,10 @@ def show(arguments: argparse.Namespace) -> int:
 
 def verify(arguments: argparse.Namespace) -> int:
     head, start = _hash(arguments.head, "--head"), _hash(arguments.start, "--start")
-    outcome = verify_chain(log_folder(arguments.dir), head, start)
+    folder = log_folder(arguments.dir)
+    outcome = verify_chain(folder, head, start)
+    if not (outcome.records or outcome.problems or outcome.torn):  # the wrong folder, or all of the log is gone
+        raise InvalidRequestError(f"cannot verify the audit log in {folder}: it has no records")
     if arguments.format == "json":
         print(json.dumps({"ok": not outcome.problems, **dataclasses.asdict(outcome)}))
     else:
@@ -94,6 +101,10 @@ def _line(record: Record) -> str:
         summary = _SUMMARIES[record["event"]].format_map(fields)
     except KeyError:
         summary = " ".join(f"{key}={value}" for key, value in fields.items() if key not in _FRAME and value)
+    if record.get("observed") is False:
+        summary = f"(inferred) {summary}"
+    if record.get("caller"):  # before any text that the caller chose
+        summary = f"[{record['caller']}] {summary}"
     return printable(
         f"{record['time'][:19]}Z {record.get('sandbox') or '-'!s:16} {record['event']:10} {summary}"
     ).rstrip()

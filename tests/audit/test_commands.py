@@ -38,6 +38,27 @@ def test_show_prints_one_line_for_each_record():
     assert lines[2].endswith("#1 make test")
 
 
+def test_show_names_a_remote_caller_and_marks_an_inferred_denial(tmp_path):
+    with contextlib.closing(AuditLog(str(tmp_path))) as log:
+        log.record("sandbox", sandbox="a", caller="token:ci", mode="untrusted", workspace="/w", digest="d")
+        log.record("refused", sandbox=None, caller="cert:\x1b[2J", call="Run", message="no")
+        log.record("refused", sandbox=None, caller=None, call="Run", message="no")
+        log.record("denial", sandbox="a", kind="read", target="/x", rule="hidden", observed=False)
+    assert [line.split(None, 3)[3] for line in audit("show", folder=tmp_path).stdout.splitlines()] == [
+        "[token:ci] untrusted in /w, policy d",
+        "[cert:\\x1b[2J] Run: no",
+        "Run: no",
+        "(inferred) read /x: hidden",
+    ]
+
+
+def test_show_spells_out_what_the_terminal_cannot_encode(tmp_path, monkeypatch):
+    with contextlib.closing(AuditLog(str(tmp_path))) as log:
+        log.record("write", path="/caf\xe9")
+    monkeypatch.setenv("PYTHONIOENCODING", "ascii")
+    assert audit("show", folder=tmp_path).stdout.endswith("/caf\\xe9\n")
+
+
 def test_show_filters_by_time():
     assert shown("--since", RECORDS[2]["time"], "--until", RECORDS[4]["time"]) == RECORDS[2:5]
     assert shown("--until", "2000-01-01T02:00+02:00") == []
@@ -107,5 +128,6 @@ def test_bad_input_exits_2(tmp_path):
         (audit("show", "--since", "yesterday"), "--since"),
         (audit("verify", "--head", "abc"), "64 hexadecimal digits"),
         (audit("verify", folder=tmp_path / "missing"), "no such folder"),
+        (audit("verify", folder=tmp_path), "no records"),
     ):
         assert done.returncode == 2 and cause in done.stderr, done
