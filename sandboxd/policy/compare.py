@@ -3,12 +3,13 @@
 import dataclasses
 import ipaddress
 import itertools
+import os
 import re
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from sandboxd.policy import environment, hosts
-from sandboxd.policy.disk import Disk, child, parent
+from sandboxd.policy import elsewhere, environment, hosts
+from sandboxd.policy.disk import Disk, child, parent, within
 from sandboxd.policy.hosts import Address, Host, Pattern, Range
 from sandboxd.policy.network import NetworkRules
 from sandboxd.policy.protect import Protection, protect
@@ -47,6 +48,7 @@ def widenings(old: Resolved, new: Resolved, disk: Disk) -> list[Change]:
         _symlinks(before, after, disk),
         _protected_elsewhere(old, new),
         _globs(old, new, disk),
+        _other_machines(old, new, before.rules, disk),
         _connections(old.network, new.network),
         _resolutions(old.network, new.network),
         _local_services(old, new),
@@ -62,17 +64,15 @@ def _settings(old: Resolved, new: Resolved) -> Iterator[Change]:
         yield Change("mode", new.policy.mode, old.policy.mode, "no security boundary")
     if new.policy.image and new.policy.image != old.policy.image:
         yield Change("setting", "image", old.policy.image or "no image", f"all that {new.policy.image} holds", False)
+    if old.policy.backend not in ("auto", new.policy.backend):  # `auto` could have been any that needs no image
+        yield Change("setting", "backend", old.policy.backend, f"{new.policy.backend}, whose walls differ", False)
     if old.keeps_caches < new.keeps_caches:
         yield Change("setting", "filesystem.caches", "caches end with the sandbox", "caches last from run to run")
     if any(rule.access is Access.WRITE for rule in new.rules):
         if old.git_read_only > new.git_read_only:
             yield Change("setting", "filesystem.git", "git is read-only", "commands may commit")
-        if _is_staged(old) > _is_staged(new):
+        if old.stage and not new.stage:
             yield Change("setting", "stage", "writes wait until they are applied", "writes reach the workspace at once")
-
-
-def _is_staged(resolved: Resolved) -> bool:
-    return bool(resolved.policy.last(lambda content: content.stage))
 
 
 def _paths(old: Rules, new: Rules) -> Iterator[Change]:
@@ -124,6 +124,26 @@ def _globs(old: Resolved, new: Resolved, disk: Disk) -> Iterator[Change]:
         hidden = _GIVES[rule.access] and would_hide(old, before, rule.path)
         if hidden and _GIVES[old.rules.decide(rule.path).access] and not would_hide(new, after, rule.path):
             yield Change(_KINDS[rule.access], rule.path, str(hidden), str(rule), False)
+
+
+def _other_machines(old: Resolved, new: Resolved, rules: Rules, disk: Disk) -> Iterator[Change]:
+    """A grant such as /home/me/.ssh or ../.ssh gives nothing here, and reopens keys on its author's machine."""
+    places, globs = old.places, hide_globs(old, disk)
+    spelt = {os.path.normpath(rule.text): _GIVES[rule.access] for rule in old.rules if rule.basis == "entry"}
+    for rule in new.rules:
+        if rule.basis != "entry" or not (gives := _GIVES[rule.access]):
+            continue
+        if elsewhere.moves(rule, places) and spelt.get(os.path.normpath(rule.text), 0) < gives:
+            yield Change(_KINDS[rule.access], rule.path, "it is another path on another machine", str(rule), False)
+        had = old.rules.decide(rule.path)
+        # How far below one of the old grants it lies. That grant has lifted every restriction at or above itself.
+        below = rule.path[len(had.path) :] if had.basis == "entry" and _GIVES[had.access] >= gives else None
+        for twin in elsewhere.twins(rule, places):
+            bound = would_hide(old, globs, twin) or rules.decide(twin)
+            movable = any(within(parent(bound.path), root) for root in (places.workspace, places.home))
+            lifted = below is not None and len(twin) - len(bound.path) >= len(below)
+            if movable and bound.basis != "mode" and _GIVES[bound.access] < gives and not lifted:
+                yield Change(_KINDS[rule.access], rule.path, f"on another machine, {bound}", str(rule), False)
 
 
 def _instance(glob: str) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from fnmatch import fnmatchcase
 from typing import Literal, NamedTuple
 
-from sandboxd.policy import entries, environment, hosts, idle, load
+from sandboxd.policy import elsewhere, entries, environment, hosts, idle, load
 from sandboxd.policy.disk import Disk, child, parent, within
 from sandboxd.policy.hosts import Pattern
 from sandboxd.policy.protect import Protection
@@ -131,7 +131,9 @@ def _reopened(resolved: Resolved, protection: Protection) -> Iterator[Finding]:
         if rule.basis != "entry" or rule.access is Access.HIDE:
             continue
         public = rule.access is Access.READ and any(fnmatchcase(rule.path, glob) for glob in _listed("public_files"))
-        if (default := defaults.decide(rule.path)).basis == "credential" and not public:
+        if (default := defaults.decide(rule.path)).basis != "credential":
+            default = defaults.decide(elsewhere.in_own_home(rule, resolved.places) or rule.path)
+        if default.basis == "credential" and not public:
             reason = f"a command can {rule.access.value} {rule.text}, which is hidden by default: {default.text}"
             yield _of_rule("credential-reopened", reason, rule)
         if rule.access is Access.WRITE and protection.rules.writable(rule.path):

@@ -2,6 +2,7 @@
 
 import difflib
 import os
+import sys
 from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
@@ -29,7 +30,7 @@ def _value(value: str) -> str:
     try:
         os.fsencode(value)
     except UnicodeEncodeError:
-        raise ValueError("it holds a character that cannot be encoded") from None
+        raise ValueError(f"it holds a character that cannot be encoded as {sys.getfilesystemencoding()}") from None
     return value
 
 
@@ -134,6 +135,8 @@ def validate(data: object, origin: str) -> PolicyFile:
         raise PolicyError(f"cannot use {origin}: a policy is a table of keys")
     if "version" not in data and "version" not in map(str.lower, data):
         raise PolicyError(f"cannot use {origin}: version is missing. Start it with: version = 1")
+    if isinstance(data.get("version"), str):
+        raise PolicyError(f"cannot use {origin}: its version is text. Write it with no quotes: version = 1")
     if data.get("version", 1) != 1:
         raise PolicyError(f"cannot use {origin}: its version is {data['version']!r}, and this sandboxd reads version 1")
     try:

@@ -42,6 +42,17 @@ def wider(desk, old, new):
         ('filesystem.read = ["~/.npm"]', "", "cache ~/.npm"),
         ('filesystem.hide = ["*.pem"]', 'filesystem.hide = ["*.pe"]', "read X.pem"),
         ('filesystem.hide = ["k*"]', 'filesystem = { hide = ["k*"], read = ["keys/a"] }', "read keys/a"),
+        ("", 'filesystem.read = ["/home/me/.ssh/id_rsa"]', "read /home/me/.ssh/id_rsa"),
+        ("", 'filesystem.write = ["~nobody-here"]', "write ~nobody-here"),
+        ("", 'filesystem.write = ["../ws/src"]', "write src"),
+        ('filesystem.hide = ["~/notes"]', 'filesystem = { hide = ["~/notes"], read = ["/a/notes"] }', "read /a/notes"),
+        ('filesystem.hide = ["*.pem"]', 'filesystem = { hide = ["*.pem"], read = ["~/a/k.pem"] }', "read ~/a/k.pem"),
+        ('filesystem.read = ["/home/me"]', 'filesystem.read = ["/home/me", "/home/me/.aws"]', "read /home/me/.aws"),
+        ("stage = true", "", "setting stage"),
+        ('mode = "untrusted"', 'mode = "untrusted"\nstage = false', "setting stage"),
+        ('backend = "bubblewrap"', "", "setting backend"),
+        ('backend = "bubblewrap"', 'backend = "seatbelt"', "setting backend"),
+        ('backend = "docker"\nimage = "a"', 'backend = "docker"\nimage = "b"', "setting image"),
         ('filesystem.git = "read-only"', "", "setting filesystem.git"),
         ('filesystem.caches = "sandbox"', "", "setting filesystem.caches"),
         ("", 'network.mode = "open"', "network any host and port"),
@@ -95,6 +106,20 @@ def test_each_kind_of_widening_has_a_concrete_example(desk, old, new, change):
 )
 def test_a_reordering_or_a_respelling_is_no_change(desk, one, other):
     assert wider(desk, one, other) == wider(desk, other, one) == []
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("", 'filesystem.read = [".npmrc", "/usr/share/data", "~/project/.npmrc"]'),
+        ('filesystem.read = ["/home/me/.ssh"]', 'filesystem.read = ["/home/me/.ssh/config"]'),
+        ('filesystem.write = ["../shared"]', 'filesystem.read = ["./../shared/"]'),
+        ("", 'backend = "bubblewrap"'),
+        ("stage = true", 'stage = "copy"'),
+    ],
+)
+def test_what_gives_nothing_on_any_machine_is_not_wider(desk, old, new):
+    assert wider(desk, old, new) == []
 
 
 def test_naming_a_symlinks_target_in_its_place_frees_the_symlink(desk):

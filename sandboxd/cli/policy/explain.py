@@ -82,7 +82,7 @@ def of_path(resolved: Resolved, protection: Protection, action: Action, name: st
             found = found._replace(note="It does not exist. If a command makes it, it is moved out and reported.")
     if action == "write" and rule.access is Access.CACHE:
         return Answer(True, path, str(rule), None, True, "It goes to a private layer. The host's copy never changes.")
-    staged = resolved.policy.last(lambda content: content.stage) and within(path, resolved.places.workspace)
+    staged = any(within(path, folder) for folder in resolved.staged)
     if action == "write" and found.allowed and staged:
         return found._replace(private=True, note="It is staged, and reaches the host only when it is applied.")
     return found

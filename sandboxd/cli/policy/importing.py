@@ -9,6 +9,7 @@ from sandboxd.cli import messages
 from sandboxd.cli.policy import subject
 from sandboxd.policy.importers import claude, codex, srt
 from sandboxd.policy.importers.draft import Draft
+from sandboxd_client import PolicyError
 
 _PEERS = {"codex": codex, "srt": srt, "claude": claude}
 
@@ -16,8 +17,11 @@ _PEERS = {"codex": codex, "srt": srt, "claude": claude}
 def import_policy(arguments: argparse.Namespace) -> int:
     peer, path = _PEERS[arguments.peer], os.path.abspath(arguments.file)
     draft = Draft(subject.resolved("workspace-write", arguments)[0].places)
-    peer.translate(path, draft)
-    text = draft.toml(path, f"Imported from {peer.NAME}")
+    try:
+        peer.translate(path, draft)
+        text = draft.toml(path, f"Imported from {peer.NAME}")
+    except UnicodeEncodeError as error:
+        raise PolicyError(f"cannot import {path}: this locale has no {error.object!a:.200}. Use a UTF-8 one") from None
     notes = sorted(dict.fromkeys(draft.notes), key=lambda note: note.restriction)
     if arguments.format == "json":
         print(json.dumps({"policy": text, "notes": [note._asdict() for note in notes]}))

@@ -42,7 +42,8 @@ def _standard(node: Any) -> Any:
 def show(arguments: argparse.Namespace) -> int:
     if arguments.backend:
         return handover.show(arguments)
-    facts = effective(*subject.resolved(arguments.policy, arguments))
+    is_ceiling = bool(subject.layer(arguments.policy).content.workspaces) and not arguments.ceiling
+    facts = effective(*subject.resolved(arguments.policy, arguments, is_ceiling=is_ceiling))
     if arguments.format == "json":
         print(json.dumps(facts))
         return 0
@@ -69,13 +70,13 @@ def effective(resolved: Resolved, protection: Protection) -> dict[str, Any]:
         ("network.unix_sockets", text, layer.origin) for layer, text in policy.all(lambda c: c.network.unix_sockets)
     ]
     settings += [("filesystem.hide", text, layer.origin) for layer, text in policy.all(lambda c: c.filesystem.hide)]
+    settings += [("workspaces", text, layer.origin) for layer, text in policy.all(lambda c: c.workspaces)]
     for layer in policy.layers:
         lists = {"env.pass": layer.content.env.pass_, "env.set": list(layer.content.env.set)}
         settings += [(key, names, layer.origin) for key, names in lists.items() if names]
     stagers = [layer for layer in policy.layers if layer.content.stage is not None]
-    settings.append(
-        ("stage", stagers[-1].content.stage, stagers[-1].origin) if stagers else ("stage", False, "the default")
-    )
+    asked, origin = (stagers[-1].content.stage, stagers[-1].origin) if stagers else (False, "the default")
+    settings.append(("stage", resolved.stage, "a ceiling" if resolved.stage and not asked else origin))
     if policy.backend != "auto":
         settings.append(("backend", policy.backend, policy.origin_of(lambda content: content.backend)))
     if policy.image:

@@ -26,3 +26,17 @@ def test_a_dropped_glob_is_said_to_be_undecidable(reviewer):
     done = reviewer.run("diff", reviewer.file('filesystem.hide = ["**/*.pem"]'), "workspace-write")
     assert done.returncode == 1
     assert "X.pem (undecidable here, so counted as wider)" in done.stdout
+
+
+def test_a_grant_that_climbs_out_of_the_workspace_is_undecidable(reviewer):
+    [wider] = reviewer.json("diff", "workspace-write", reviewer.file('filesystem.read = ["../x"]'), code=1)["wider"]
+    assert (wider["kind"], wider["certain"]) == ("read", False)
+
+
+def test_a_ceilings_stage_counts_in_diff_show_and_explain(reviewer):
+    staged = reviewer.file("stage = true")
+    under = ["--ceiling", staged]
+    assert reviewer.run("diff", staged, "workspace-write").returncode == 1
+    assert reviewer.run("diff", staged, "workspace-write", *under).returncode == 0
+    assert "stage = true  [a ceiling]" in reviewer.run("show", "workspace-write", *under).stdout
+    assert reviewer.json("explain", "workspace-write", "write", "README", *under)["private"]

@@ -2,11 +2,12 @@ import argparse
 import json
 import os
 import random
+import subprocess
 import tomllib
 
 import pytest
 from reviews import Reviewer
-from scenes import write
+from scenes import SANDBOXD, write
 
 from sandboxd.backends.base import Backend
 from sandboxd.cli.policy import subject
@@ -281,3 +282,10 @@ def test_json_holds_the_policy_and_the_notes(importer):
 
     assert tomllib.loads(result["policy"])["mode"] == "read-only"
     assert [(note["entry"], note["restriction"]) for note in result["notes"]] == [("*.c", True)]
+
+
+def test_a_path_that_the_locale_cannot_spell_is_bad_input(scene, shell_env):
+    file = write(scene.root / "srt.json", '{"filesystem": {"denyRead": ["caf\\u00e9"]}}')
+    env = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    done = subprocess.run([SANDBOXD, "policy", "import", "srt", file], env=env, capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (2, "") and "locale" in done.stderr

@@ -6,6 +6,8 @@ import jsonschema
 import pytest
 
 from sandboxd.policy import load
+from sandboxd.policy.ceiling import load_ceiling
+from sandboxd.policy.digest import digest
 
 ELSEWHERE = """
 [filesystem]
@@ -106,3 +108,10 @@ def test_no_command_shows_a_variables_value(reviewer):
         for output in (reviewer.run(*command, policy), reviewer.run(*command, policy, "--format", "json")):
             assert "SHOP" in output.stdout
             assert "hunter2" not in output.stdout
+
+
+def test_a_ceiling_is_shown_with_the_digest_that_the_daemon_gives_it(reviewer):
+    ceiling = reviewer.file('workspaces = ["/srv/projects"]')
+    facts = reviewer.json("show", ceiling)
+    assert facts["digest"] == digest(load_ceiling(str(ceiling)))
+    assert {"key": "workspaces", "value": "/srv/projects", "origin": str(ceiling)} in facts["settings"]
