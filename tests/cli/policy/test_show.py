@@ -18,7 +18,7 @@ unix_sockets = ["/run/not-here.sock"]
 ssh_agent = true
 """
 WITHOUT_LINUX = """
-import psutil, sys  # psutil picks its native code by the platform
+import psutil, sys, zoneinfo  # these pick native code and build settings by the platform
 for name in ("inotify_simple", "pyseccomp", "sandboxd.server"):
     sys.modules[name] = None
 sys.platform = "darwin"
