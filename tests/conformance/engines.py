@@ -75,10 +75,11 @@ def running() -> Any:
         (folder := Path(name)).chmod(0o711)  # for a daemon of another account
         (folder / "daemon.json").write_text(f'{{"deprecated-key-path": "{folder}/key.json"}}')
         # With its own network and /run, it cannot meet an engine or a containerd that the machine runs.
-        script = 'ip link set lo up; mount -t tmpfs tmpfs /run; exec dockerd "$@"'
+        script = 'ip link set lo up; mount -t tmpfs -o mode=755 tmpfs /run; exec dockerd "$@"'
         command = ["unshare", "--net", "--mount", "sh", "-ec", script, "sh"]
         command += ["--iptables=false", "--bridge=none", f"--cgroup-parent={folder.name}"]  # relative, so below ours
-        command += [f"--{option}={folder}/{option}" for option in ("data-root", "exec-root", "pidfile")]
+        command += [f"--{option}={folder}/{option}" for option in ("exec-root", "pidfile")]
+        command += ["--data-root=/run/data"]  # in memory, which saves the waits for the disk
         command += [f"--config-file={folder}/daemon.json", f"--host=unix://{folder}/socket"]
         with subprocess.Popen(command, stdout=log, stderr=log, env={"PATH": _SYSTEM_PATH}) as process:
             try:
