@@ -30,7 +30,7 @@ VM_SHORT := test_delegated.py
 .PHONY: demo test test-backends docker-packages pytest soak fuzz lint stubs bench constraints run-packages test-packages
 .NOTPARALLEL:
 
-demo: run-packages .venv/has-dev
+demo: run-packages .venv/has-test
 	@tools/demo.sh $(BIN)
 
 test: test-packages build/postgres/ready build/node/ready build/wheels/ready build/project/ready pytest
@@ -125,7 +125,7 @@ build/postgres/ready:
 	@touch $@
 
 .venv/has-%: pyproject.toml constraints.txt .venv/ready
-	$(PIP) install --constraint constraints.txt --editable '.[$*]'
+	$(PIP) install --no-compile --constraint constraints.txt --editable '.[$*]'
 	@touch $@
 
 build/generator/ready: Makefile | .venv/ready

@@ -19,7 +19,7 @@ jobs:
     timeout-minutes: 20
     env:
       PYTHON: python
-      EXTRAS: dev
+      EXTRAS: test
       TMPDIR: /tmp # a socket's path must be short, and macOS's own temporary folder is deep
     steps:
       - uses: actions/checkout@v5
@@ -37,7 +37,7 @@ jobs:
         if: matrix.os == 'ubuntu-24.04'
         run: sudo sysctl --write kernel.apparmor_restrict_unprivileged_userns=0
       - name: Install sandboxd
-        run: make .venv/has-dev
+        run: make .venv/has-test
 
       - name: Run the canaries
         run: .venv/bin/sandboxd doctor
