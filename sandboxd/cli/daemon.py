@@ -55,7 +55,8 @@ def status(arguments: argparse.Namespace) -> int:
     daemon = _daemon.find()
     facts = _describe(daemon.address, daemon.status())
     lines = [f"{name}: {value}" for name, value in facts.items() if name not in ("running", "ceilings") and value != ""]
-    lines += [f"ceiling: {path} {digest}" for path, digest in facts.get("ceilings", {}).items()] or ["ceiling: none"]
+    lines += [f"ceiling: {path} {digest}" for path, digest in facts.get("ceilings", {}).items()]
+    lines += [] if facts.get("ceilings") or facts.get("ceiling_error") else ["ceiling: none"]
     text = "\n".join(map(printable, lines))
     _report(arguments, facts, f"running\n{text}" if facts["running"] else "not running")
     return 0 if facts["running"] else 1

@@ -24,7 +24,7 @@ class _Parser(argparse.ArgumentParser):
         )
 
 
-def _add_policy_options(parser: argparse.ArgumentParser) -> None:
+def _add_policy_options(parser: argparse.ArgumentParser, saves: bool = True) -> None:
     group = parser.add_argument_group("policy", "Options for lists repeat. Relative paths start at the current folder.")
     group.add_argument("--mode", metavar="M", help="read-only, workspace-write (the default), full-access or untrusted")
     group.add_argument("--workspace", metavar="DIR", help="by default, the nearest folder that holds .git")
@@ -44,6 +44,10 @@ def _add_policy_options(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--stage", action="store_true", help="write to a private layer, and leave the workspace as it is"
     )
+    if saves:
+        group.add_argument(
+            "--save-patch", metavar="FILE", help="stage the workspace, and save its changes for git apply"
+        )
 
 
 def _add_agent_options(parser: argparse.ArgumentParser) -> None:
@@ -56,7 +60,6 @@ def _add_agent_options(parser: argparse.ArgumentParser) -> None:
         ("--max-turns", "10", "stop with an error after this many model calls"),
         ("--context-window", "200000", "the model's window, in tokens"),
         ("--compact-at", "75", "compact the context at this percentage of the window"),
-        ("--save-patch", "FILE", "stage the workspace, and save its changes for git apply"),
     ):
         parser.add_argument(option, metavar=metavar, help=text)
     parser.add_argument("--no-compact", dest="compact", action="store_false", default=None, help="never compact it")
@@ -89,7 +92,6 @@ def _parser() -> argparse.ArgumentParser:
         "refused, 126 if the command could not be run and 127 if it was not found.",
     )
     _add_policy_options(run)
-    run.add_argument("--save-patch", metavar="FILE", help="stage the workspace, and save its changes for git apply")
     run.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
     _add_policy_options(command("mcp", "mcp.serve", "serve a sandbox's tools to an MCP client, on stdio", json=False))
     batch = command(
@@ -104,7 +106,7 @@ def _parser() -> argparse.ArgumentParser:
     batch.add_argument("--out", metavar="DIR", required=True, help="for results, logs and patches; a rerun resumes")
     batch.add_argument("--jobs", metavar="N", type=int, help="how many at once; by default, one for each core")
     batch.add_argument("--ray", metavar="ADDRESS", help="run the jobs on this Ray cluster")
-    _add_policy_options(batch)
+    _add_policy_options(batch, saves=False)
     _add_agent_options(command("agent", "agent.work", "do a task with a small coding agent, in a sandbox", json=False))
     serve = command("serve", "daemon.serve", "run the daemon in the foreground", json=False)
     serve.add_argument("--listen", metavar="ADDRESS", help="unix:PATH, in a folder of mode 0700; or HOST:PORT")

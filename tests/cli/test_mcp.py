@@ -136,6 +136,12 @@ def test_the_sandbox_closes_when_the_server_ends_in_the_middle_of_a_call(scene, 
     assert not sandboxes(scene)
 
 
+def test_save_patch_keeps_the_staged_changes_when_the_server_ends(scene):
+    converse(scene, lambda client: bash(client, "echo new > made"), "--save-patch", str(scene.outside / "patch"))
+    assert not (scene.ws / "made").exists()
+    assert scene.host("git apply ../outside/patch; cat made") == "new\n"
+
+
 def test_a_bad_policy_stops_the_server_with_its_reason(scene):
     done = scene.cli("mcp", "--mode", "lenient")
     assert (done.returncode, done.stdout) == (125, b"")
