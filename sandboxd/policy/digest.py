@@ -1,6 +1,5 @@
 """A policy's settings with its layers merged, and their digest."""
 
-import dataclasses
 import hashlib
 import json
 import os
@@ -23,7 +22,7 @@ def digest(policy: Policy) -> str:
     whole = [
         settings(policy),
         _merge(layer for layer in policy.layers if layer.builtin),
-        dataclasses.asdict(policy.builtin),
+        vars(policy.builtin),
     ]
     return "sha256:" + hashlib.sha256(json.dumps(whole, sort_keys=True).encode()).hexdigest()
 

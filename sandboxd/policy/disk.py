@@ -11,6 +11,7 @@ Kind = Literal["folder", "link", "file", "socket", "pipe", "device"]
 Stamp = tuple[int, ...]
 
 MAX_LINKS = 40  # the kernel's own limit on one lookup
+SETTLED_NS = 50_000_000  # a younger file could change again within its timestamp's tick
 _KINDS: dict[int, Kind] = {
     stat.S_IFDIR: "folder",
     stat.S_IFLNK: "link",
@@ -102,21 +103,26 @@ class Disk:
     def trace(self, path: str) -> Trace:
         """Follows an absolute path as the kernel would. A missing part is taken as it is written."""
         if path not in self._traces:
-            real, links = "/", list[str]()
-            todo = path.split("/")[::-1]
-            while todo:
-                name = todo.pop()
-                if name == "..":
-                    real = parent(real)
-                elif name not in ("", "."):
-                    real = child(real, name)
-                    if len(links) < MAX_LINKS and self.kind(real) == "link":
-                        links.append(real)
-                        target = self.target(real)
-                        todo += target.split("/")[::-1]
-                        real = "/" if target.startswith("/") else parent(real)
-            self._traces[path] = Trace(real, tuple(links))
+            folder, _, name = path.rpartition("/")
+            if folder not in self._traces:  # most names share one
+                self._traces[folder] = self._follow(self._traces["/"], folder)
+            self._traces[path] = self._follow(self._traces[folder], name)
         return self._traces[path]
+
+    def _follow(self, start: Trace, path: str) -> Trace:
+        (real, links), todo = start, path.split("/")[::-1]
+        while todo:
+            name = todo.pop()
+            if name == "..":
+                real = parent(real)
+            elif name not in ("", "."):
+                real = child(real, name)
+                if len(links) < MAX_LINKS and self.kind(real) == "link":
+                    links += (real,)
+                    target = self.target(real)
+                    todo += target.split("/")[::-1]
+                    real = "/" if target.startswith("/") else parent(real)
+        return Trace(real, links)
 
     def real(self, path: str) -> str:
         return self.trace(path).real

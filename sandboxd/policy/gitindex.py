@@ -14,10 +14,9 @@ from collections.abc import Iterator
 from hashlib import sha256
 from typing import NamedTuple
 
-from sandboxd.policy.disk import Disk, Stamp, child
+from sandboxd.policy.disk import SETTLED_NS, Disk, Stamp, child
 
 MAX_INDEX_BYTES = 512 << 20  # about five million files
-_SETTLED_NS = 50_000_000  # a younger file could change again within its timestamp's tick
 
 
 class _Read(NamedTuple):
@@ -92,7 +91,7 @@ def _gitlinks(disk: Disk, git_folder: str, hash_size: int) -> list[str]:
 
 
 def _read(disk: Disk, file: str) -> tuple[bytes, _Read]:
-    settled, stamp = time.time_ns() - _SETTLED_NS, disk.depend_on(file)
+    settled, stamp = time.time_ns() - SETTLED_NS, disk.depend_on(file)
     data = disk.read(file, MAX_INDEX_BYTES)
     return data, _Read(sha256(data).digest(), stamp if stamp and stamp[-1] < settled else None)
 

@@ -45,13 +45,15 @@ class Rules:
 
     def __init__(self, rules: Iterable[Rule] = ()) -> None:
         self._rules = {rule.path: rule for rule in rules}
+        self._sorted: list[Rule] = []
 
     def __iter__(self) -> Iterator[Rule]:
         """Each folder's rule comes before those below it."""
-        return iter(sorted(self._rules.values(), key=lambda rule: rule.path.split("/")))
+        self._sorted = self._sorted or sorted(self._rules.values(), key=lambda rule: rule.path.split("/"))
+        return iter(self._sorted)
 
     def add(self, rule: Rule) -> None:
-        self._rules[rule.path] = rule
+        self._rules[rule.path], self._sorted = rule, []
 
     def at(self, path: str) -> Rule | None:
         return self._rules.get(path)

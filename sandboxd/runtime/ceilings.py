@@ -5,13 +5,12 @@ import time
 
 from sandboxd.policy.ceiling import load_ceiling, narrow
 from sandboxd.policy.digest import digest
-from sandboxd.policy.disk import Disk, Stamp, stamp
+from sandboxd.policy.disk import SETTLED_NS, Disk, Stamp, stamp
 from sandboxd.policy.load import Policy
 from sandboxd.policy.resolve import Host, Resolved
 from sandboxd_client import PolicyError, SandboxdError
 
 SYSTEM_CEILING = "/etc/sandboxd/ceiling.toml"
-_SETTLED_NS = 50_000_000  # a younger file could change again within its timestamp's tick
 
 
 class Ceilings:
@@ -37,7 +36,7 @@ class Ceilings:
             except PolicyError as error:
                 raise PolicyError(f"nothing runs until the ceiling is put right: {error}") from None
             stamps = {layer.origin: stamp(layer.origin) for p in policies for layer in p.layers if layer.is_file}
-            if all(found and found[-1] < started - _SETTLED_NS for found in stamps.values()):
+            if all(found and found[-1] < started - SETTLED_NS for found in stamps.values()):
                 self._stamps = stamps
             if policies != self._policies:
                 self._policies, self.digests = policies, dict(zip(paths, map(digest, policies), strict=True))

@@ -102,15 +102,17 @@ class Stage:
             if time.monotonic() > deadline:
                 raise LimitError(f"cannot compare the stage in {MAX_SECONDS // 60} minutes: it has too many changes")
 
+        survey = changes.Survey(self._layer, repository, go_on)
+        # What was added, applied and then removed leaves no mark in the layer.
+        gone = {path: False for path, ctime in self._applied.items() if ctime and not self._layer.tree.lstat(path)}
+        if not (candidates := gone | survey.candidates()):
+            return iter(())
         protection = protect(dataclasses.replace(self._resolved, stage=False), disk)
         closed = [rule for rule in protection.rules if not protection.rules.writable(rule.path)]
         on_the_way = {folder: rule for rule in closed for folder in ancestors(rule.path)}
         on_the_way |= {link: rule for name, rule in protection.names.items() for link in disk.trace(name).links}
-        survey = changes.Survey(self._layer, repository, go_on)
-        # What was added, applied and then removed leaves no mark in the layer.
-        gone = {path: False for path, ctime in self._applied.items() if ctime and not self._layer.tree.lstat(path)}
         allowed = {}
-        for path, kept in (gone | survey.candidates()).items():
+        for path, kept in candidates.items():
             full = child(top, path)
             rule = on_the_way.get(full) if protection.rules.writable(full) else protection.rules.decide(full)
             if not rule:
