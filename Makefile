@@ -9,8 +9,8 @@ TEST_PACKAGES := $(RUN_PACKAGES) gcc:gcc libc6-dev make:make node:nodejs npm:npm
 NODE_PACKAGES := @bufbuild/buf@1.76.0 @grpc/grpc-js@1.14.7 @grpc/proto-loader@0.8.1 @microsoft/jest-sarif@1.0.0-beta.0
 # Stubs refuse to load on a grpcio or protobuf older than their generator's, so this is the floor in pyproject.toml.
 GENERATOR := grpcio-tools==1.71.0
-# What bench/ compares with, and what its test suite needs.
-PEERS := swe-rex==1.4.0 sandlock==0.9.0 hypothesis pytest pytest-timeout pytest-xdist
+# What bench/ compares with, draws with, and runs a test suite with.
+PEERS := swe-rex==1.4.0 sandlock==0.9.0 matplotlib hypothesis pytest pytest-timeout pytest-xdist
 NODE_PEERS := @openai/codex@0.177.3 @anthropic-ai/sandbox-runtime@0.0.78
 # The real project whose source tests/batch grades.
 PROJECT := iniconfig==2.3.1
@@ -89,7 +89,7 @@ bench: test-packages build/peers/ready build/node-peers/ready
 	@tools/packages.sh socat:socat # for sandbox-runtime
 	rm -rf build/lib
 	$(PIP) --python build/peers/bin/python install --constraint constraints.txt '.[docker]'
-	build/peers/bin/python -m bench $(TOPICS)
+	build/peers/bin/python -m bench $(TOPICS) $(if $(CHART),--chart $(CHART))
 
 # Pins whatever pyproject.toml has gained. To upgrade a package, first delete its line and .venv.
 constraints: .venv/has-$(EXTRAS)

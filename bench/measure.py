@@ -4,7 +4,10 @@ import math
 import statistics
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+
+import psutil
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,18 @@ class Amount:
 
 
 @dataclass(frozen=True)
+class Row:
+    name: str
+    peer_name: str
+    value: float  # a ratio, or with no peer an amount
+    target: float | None
+
+    @property
+    def met(self) -> bool:
+        return self.target is None or self.value <= self.target
+
+
+@dataclass(frozen=True)
 class Timing:
     median: float
     tail: float  # the 95th percentile, which is the slowest of fewer than 20
@@ -57,3 +72,15 @@ def measure(comparison: Comparison) -> tuple[Timing, Timing]:
             seconds.append(time.perf_counter() - start)
     ours = [each / comparison.share for each in ours]
     return Timing.of(ours[comparison.warm_up :]), Timing.of(peer[comparison.warm_up :])
+
+
+def peak_growth(process: psutil.Process, work: Callable[[], None]) -> float:
+    """In MB."""
+    sizes = [process.memory_info().rss]
+    with ThreadPoolExecutor(1) as pool:
+        done = pool.submit(work)
+        while not done.done():
+            time.sleep(0.02)
+            sizes.append(process.memory_info().rss)
+        done.result()
+    return (max(sizes) - sizes[0]) / 1e6

@@ -1,6 +1,7 @@
 """What topics stand on: a scratch git workspace and a daemon of their own."""
 
 import contextlib
+import json
 import os
 import subprocess
 import sys
@@ -8,6 +9,8 @@ import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+
+import psutil
 
 from sandboxd_client import Client, Result
 
@@ -19,6 +22,9 @@ class Site:
     workspace: Path
     scratch: Path
     client: Client
+
+    def daemon(self) -> psutil.Process:
+        return psutil.Process(json.loads(subprocess.check_output([SANDBOXD, "status", "--json"]))["pid"])
 
     def host(self, *command: str, **variables: str) -> None:
         """Runs a program in the workspace, with no sandbox of ours around it."""

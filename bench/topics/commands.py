@@ -28,4 +28,4 @@ def comparisons(site: Site) -> Iterator[Comparison]:
     policies = ({"env": {"set": {"CALL": str(number)}}} for number in itertools.count())
     yield apart("the same, with a new policy each time", lambda: one_shot(policy=next(policies)))
     yield Comparison("sandboxd run -- true, daemon up", cli, "codex sandbox", peers.codex(site), 0.85, 30, pause=0.1)
-    yield Comparison("the same, with no daemon yet", cli, "srt", peers.srt(site), 1.5, 12, 1, 0.1, before=stop)
+    yield Comparison("sandboxd run -- true, no daemon yet", cli, "srt", peers.srt(site), 1.5, 12, 1, 0.1, before=stop)

@@ -1,14 +1,10 @@
 """What 200 open sandboxes cost."""
 
 import contextlib
-import json
-import subprocess
 from collections.abc import Iterator
 
-import psutil
-
 from bench.measure import Amount, Comparison
-from bench.site import SANDBOXD, Site, scratch_site, succeeded
+from bench.site import Site, scratch_site, succeeded
 
 COUNT = 200
 
@@ -20,7 +16,7 @@ def comparisons(site: Site) -> Iterator[Comparison | Amount]:
     with contextlib.ExitStack() as stack:
         boxes = [stack.enter_context(site.client.sandbox(workspace=site.workspace))]
         succeeded(boxes[0].run(["true"]))
-        daemon = psutil.Process(json.loads(subprocess.check_output([SANDBOXD, "status", "--json"]))["pid"])
+        daemon = site.daemon()
         with_one = memory()
         while len(boxes) < COUNT:
             boxes.append(stack.enter_context(site.client.sandbox(workspace=site.workspace)))

@@ -8,22 +8,19 @@ import subprocess
 import sys
 import tempfile
 import threading
-import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import psutil
 
 from bench import peers
-from bench.measure import Comparison
+from bench.measure import Amount, Comparison, peak_growth
 from bench.site import SANDBOXD, Site
 from sandboxd_client import Client
 
 NAME = "files.example.com"
 SIZE = 10**9
 SLOW_SIZE, SLOW_PAUSE = 200 * 10**6, 0.01
-MOST_GROWTH = 4 * 10**6
 # It stays alive between downloads, and takes orders on a unix socket, so that only the download is timed.
 DOWNLOADER = """
 import socket, sys, time
@@ -43,7 +40,7 @@ while order := orders.recv(100):
 """
 
 
-def comparisons(site: Site) -> Iterator[Comparison]:
+def comparisons(site: Site) -> Iterator[Comparison | Amount]:
     with contextlib.ExitStack() as stack:
         listener = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
         threading.Thread(target=serve, args=[listener], daemon=True).start()
@@ -59,13 +56,11 @@ def comparisons(site: Site) -> Iterator[Comparison]:
         ours, direct = (stack.enter_context(downloader(site.workspace / name)) for name in ("inside", "outside"))
 
         growth = peak_growth(daemon, lambda: ours(SLOW_SIZE, SLOW_PAUSE))
-        print(f"The daemon grew by {growth / 1e6:.1f} MB while a slow reader took {SLOW_SIZE / 1e6:.0f} MB.")
-        if growth > MOST_GROWTH:
-            raise RuntimeError(f"the daemon's memory must stay within {MOST_GROWTH / 1e6:.0f} MB")
+        yield Amount("daemon's growth, slow download", growth, "MB", target=4)
         yield Comparison("1 GB download", lambda: ours(SIZE), "direct", lambda: direct(SIZE), 3.33, rounds=9, warm_up=1)
         yield Comparison("look up, connect, read a byte", lambda: ours(1), "direct", lambda: direct(1))
         # The whole connection, which is more than what the relay adds to it.
-        yield Comparison("the same", lambda: ours(1), "bare bwrap", peers.bwrap(site), 0.33)
+        yield Comparison("look up, connect, read a byte", lambda: ours(1), "bare bwrap", peers.bwrap(site), 0.33)
 
 
 def serve(listener: socket.socket) -> None:
@@ -104,14 +99,3 @@ def downloader(path: Path) -> Iterator[Callable[..., None]]:
     with socket.socket(socket.AF_UNIX) as orders:
         orders.connect(str(path))
         yield download
-
-
-def peak_growth(process: psutil.Process, work: Callable[[], None]) -> int:
-    sizes = [process.memory_info().rss]
-    with ThreadPoolExecutor(1) as pool:
-        done = pool.submit(work)
-        while not done.done():
-            time.sleep(0.02)
-            sizes.append(process.memory_info().rss)
-        done.result()
-    return max(sizes) - sizes[0]

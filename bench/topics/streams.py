@@ -3,18 +3,22 @@
 import subprocess
 from collections.abc import Iterable, Iterator
 
-from bench.measure import Comparison
+from bench.measure import Amount, Comparison, peak_growth
 from bench.site import Site
 
 SIZE = 10**9
 SOURCE = ["head", "-c", str(SIZE), "/dev/zero"]
 
 
-def comparisons(site: Site) -> Iterator[Comparison]:
+def comparisons(site: Site) -> Iterator[Comparison | Amount]:
+    def streamed() -> None:
+        drain(chunk.stdout for chunk in box.stream(SOURCE))
+
     with site.client.sandbox(workspace=site.workspace) as box:
+        yield Amount("daemon's growth, 1 GB streamed", peak_growth(site.daemon(), streamed), "MB", target=10)
         yield Comparison(
             "1 GB through box.stream",
-            lambda: drain(chunk.stdout for chunk in box.stream(SOURCE)),
+            streamed,
             "plain pipe",
             through_a_pipe,
             target=4,  # a quarter of its throughput
