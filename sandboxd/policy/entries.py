@@ -12,6 +12,7 @@ from sandboxd.policy.rules import Access, Rule, Rules
 from sandboxd_client._errors import PolicyError, RefusedError
 
 SSH_REASON = "ssh needs it, with network.ssh_agent"
+IMAGE_REASON = "the image stands in for the host's files"
 GIT_REASON = "the workspace commits into this repository"
 _MODE_REASONS = {
     (Access.HIDE, "/"): "only system and toolchain folders are shown",
@@ -57,7 +58,7 @@ class Places:
 def mode_rules(policy: Policy, places: Places, disk: Disk, in_image: bool = False) -> Rules:
     """The rules of the mode alone."""
     mode = policy.mode
-    rules = Rules([Rule("/", Access.HIDE, "mode", mode, "the image stands in for the host's files")])
+    rules = Rules([Rule("/", Access.HIDE, "mode", mode, IMAGE_REASON)])
     for layer in policy.layers:
         if layer.builtin:
             for access, text in _entries(layer):

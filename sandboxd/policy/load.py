@@ -143,7 +143,7 @@ def load(requested: Sequence[Layer], default: Mode = DEFAULT_MODE, is_ceiling: b
     chosen = max((at for at, layer in enumerate(layers) if layer.content.mode == "read-only"), default=0)
     layers[:chosen] = map(_without_writes, layers[:chosen])
     base, builtin = _mode_file(mode)
-    _check_image(policy := Policy(mode, (*base, *layers), builtin))
+    _check_image(policy := Policy(mode, (*base, *layers), builtin), is_ceiling)
     return policy
 
 
@@ -174,10 +174,13 @@ def _without_writes(layer: Layer) -> Layer:
     return layer._replace(content=layer.content.model_copy(update={"filesystem": filesystem}))
 
 
-def _check_image(policy: Policy) -> None:
+def _check_image(policy: Policy, is_ceiling: bool) -> None:
     if policy.backend == "docker" and not policy.image:
         origin = policy.origin_of(lambda content: content.backend)
         raise PolicyError(f'cannot use {origin}: backend = "docker" needs an image. Add image = "NAME"')
+    if policy.backend == "docker" and policy.mode == "full-access" and not is_ceiling:
+        origin = policy.origin_of(lambda content: content.backend)
+        raise PolicyError(f"cannot use {origin}: a container cannot have full-access. Choose another mode or back end")
     if policy.backend == "auto" and any(layer.content.image for layer in policy.layers):
         origin = policy.origin_of(lambda content: content.image)
         raise PolicyError(f'cannot use {origin}: image needs backend = "docker", which is never picked unasked')

@@ -10,6 +10,7 @@ from typing import Any
 
 from sandboxd.backends.base import Cell
 from sandboxd.policy.disk import Disk, ancestors, parent, within
+from sandboxd.policy.entries import IMAGE_REASON
 from sandboxd.policy.protect import Protection
 from sandboxd.policy.rules import Access
 from sandboxd.policy.verdicts import Action, Verdict, judge
@@ -235,6 +236,8 @@ def _blame_write(sign: str, line: str, name: str, protection: Protection, disk: 
         return rule and from_verdict("write", Verdict(False, verdict.path, rule))
     if verdict.allowed or verdict.rule.access in (Access.TEMP, Access.CACHE):
         return None
+    if verdict.rule.text == IMAGE_REASON:  # a grant would put the host's folder in place of the image's
+        return Denial("write", verdict.path, "the image is read-only", None, False, "Build that into the image.")
     if verdict.grant and _REMOVES.search(line) and verdict.path != verdict.rule.path:  # that takes its folder
         verdict = verdict._replace(grant=judge(protection, "write", parent(verdict.path), disk).grant)
     return from_verdict("write", verdict)

@@ -15,7 +15,7 @@ from network.world import PUBLIC, World
 from scenes import SANDBOXD, attempt, eventually, own_daemon, succeeds, write
 
 from sandboxd.backends.docker.engine import LABEL
-from sandboxd_client import Client, PolicyError, RefusedError, SandboxLostError, SetupError
+from sandboxd_client import Client, PolicyError, SandboxLostError, SetupError
 
 pytestmark = only("docker")
 
@@ -124,11 +124,16 @@ def test_a_protected_path_that_the_host_replaces_or_makes_closes_the_sandbox(sce
 
 
 def test_what_a_container_cannot_enforce_is_refused(scene):
-    with pytest.raises(RefusedError, match="the image stands in for the host's files"):
+    with pytest.raises(PolicyError, match="a container cannot have full-access"):
         scene.sandbox(mode="full-access")
     scene.host("ln -s README .mcp.json")
     with pytest.raises(PolicyError, match=r"\.mcp\.json in a container: it is a symlink"):
         scene.sandbox()
+
+
+def test_a_write_to_the_image_gets_no_grant_on_the_hosts_folder(box):
+    (denial,) = box.run("touch /etc/new").denials
+    assert (denial.target, denial.rule, denial.grant) == ("/etc/new", "the image is read-only", None)
 
 
 def test_the_workspace_cannot_supply_the_guests_python(scene, engine):
@@ -179,3 +184,21 @@ def test_no_container_survives_a_killed_daemon(scene, engine):
         with daemon.client() as scene.client:
             succeeds(scene, "true")
         assert not engine.api.containers(all=True, filters={"id": unstarted})
+
+
+def test_policy_verify_probes_the_container(scene):
+    write(scene.ws / ".env", "SECRET")
+    text = f'version = 1\nbackend = "docker"\nimage = "{engines.IMAGE}"\nfilesystem.hide = [".env"]\n'
+    policy = write(scene.outside / "docker.toml", text + 'network.allow = ["example.com"]\nlimits.tmp = "30MB"')
+    done = scene.cli("policy", "verify", policy, "--format", "json")
+    assert done.returncode == 0, done
+    kernel = {probe["target"]: probe["kernel"] for probe in json.loads(done.stdout)["probes"]}
+    expected = {
+        str(scene.ws): "writable",
+        f"{scene.ws}/.git/config": "read-only",
+        f"{scene.ws}/.env": "hidden",
+        "/tmp": "private",
+        "example.com:443": "open",
+        "limits.tmp": "bounded",
+    }
+    assert {target: kernel[target] for target in expected} == expected

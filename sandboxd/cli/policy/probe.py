@@ -3,6 +3,8 @@
 It makes no name, reads no content, and sends nothing beyond loopback. It needs only the standard library.
 """
 
+from __future__ import annotations  # an image's Python may be 3.9
+
 import errno
 import hashlib
 import json

@@ -88,7 +88,7 @@ def check(resolved: Resolved, protection: Protection, policy: str) -> list[Row]:
         }
         with client.sandbox(workspace=places.workspace, cwd=places.start, policy=policy) as box:
             # Streamed, so that limits.output cannot cut the answer.
-            command = [sys.executable, "-ISBc", inspect.getsource(probe)]
+            command = ["python3" if resolved.policy.image else sys.executable, "-ISBc", inspect.getsource(probe)]
             chunks = list(stream := box.stream(command, stdin=json.dumps(asked), timeout=SECONDS))
             if (result := stream.wait()).exit_code:
                 said = os.fsdecode(b"".join(chunk.stderr for chunk in chunks)).strip().rpartition("\n")[2]
@@ -123,8 +123,9 @@ def _path(resolved: Resolved, rule: Rule, path: str, seen: dict[str, Any] | None
     if not found and not (seen and row.policy == "private"):
         return row._replace(detail=_MISSING)
     is_hosts = bool(seen and found and seen["id"] == [found.st_dev, found.st_ino])
-    if not seen or (rule.access is Access.HIDE and not is_hosts and disk.kind(path) == "folder"):
-        kernel = "hidden"  # or an empty folder of the sandbox's, on the way to a grant
+    stands_in = not is_hosts and (resolved.policy.image or disk.kind(path) == "folder")
+    if not seen or (rule.access is Access.HIDE and stands_in):
+        kernel = "hidden"  # or the image's file, or an empty folder of the sandbox's on the way to a grant
     elif not seen["writable"]:
         kernel = "read-only"
     else:
@@ -193,7 +194,8 @@ def _variables(resolved: Resolved, seen: dict[str, str]) -> Iterator[Row]:
     own = {"PWD", *(resolved.policy.builtin.proxy_names if resolved.own_network else ())}
     lost = [name for name, value in resolved.environment.items() if name not in own and not has(name, value)]
     leaked = [name for name in resolved.dropped if name != "PWD" and has(name, os.environ[name])]
-    yield Row("env", f"{len(resolved.environment)} variables", "set", "missing" if lost else "set", ", ".join(lost))
+    row = Row("env", f"{len(resolved.environment)} variables", "set", "missing" if lost else "set", ", ".join(lost))
+    yield row._replace(kernel=None, detail="the image's own replace some") if resolved.policy.image else row
     yield Row("env", f"{len(resolved.dropped)} variables", "dropped", "set" if leaked else "dropped", ", ".join(leaked))
 
 
