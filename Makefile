@@ -23,8 +23,13 @@ PIP := $(BIN)/python -m pip --quiet --disable-pip-version-check
 STUBS := client/sandboxd_client/_v1
 # Without the plugins that it does not use, which are slow to load under emulation.
 VM_PYTEST := $(BIN)/python -m pytest -o addopts= --import-mode importlib --disable-plugin-autoload -p timeout \
-	-p no:cacheprovider -q --color no --tb short --timeout 300 --durations 5 --target delegated
-VM_SHORT := test_delegated.py
+	-p no:cacheprovider -q --color no --tb short --timeout 300 --durations 10 --target delegated
+VM_SHORT := test_delegated.py \
+	test_limits.py::test_processes_stop_at_the_limit \
+	test_limits.py::test_a_memory_hog_is_killed_and_the_sandbox_lives_on \
+	test_own_sockets.py::test_a_socket_works_in_the_workspace_in_tmp_and_with_an_abstract_name[delegated-open] \
+	test_walls.py::test_the_hosts_unix_sockets_are_reached_only_in_full_access[delegated-open] \
+	test_paths.py::test_the_deepest_of_nested_rules_wins[delegated-workspace-write]
 
 .PHONY: test-vm test-vm-short vm
 .PHONY: demo test test-backends docker-packages pytest soak fuzz lint stubs bench constraints run-packages test-packages

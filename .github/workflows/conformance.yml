@@ -32,7 +32,9 @@ jobs:
       # This uses apt. macOS has all that the suite needs.
       - name: Install system packages
         if: runner.os == 'Linux'
-        run: make run-packages && tools/packages.sh strace:strace
+        run: |
+          tools/packages.sh strace:strace libpq5 libxml2 tzdata
+          make run-packages build/postgres/ready
       - name: Let an ordinary user make user namespaces
         if: matrix.os == 'ubuntu-24.04'
         run: sudo sysctl --write kernel.apparmor_restrict_unprivileged_userns=0
