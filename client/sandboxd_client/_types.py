@@ -21,6 +21,8 @@ class Denial:
 
 @dataclass(frozen=True)
 class Result:
+    """The outcome of a command."""
+
     exit_code: int
     """The command's own; 128+n for signal n; 124 for a timeout; 126 if it could not be run; 127 if not found."""
     ending: str
@@ -42,6 +44,8 @@ class Chunk:
 
 @dataclass(frozen=True)
 class SandboxInfo:
+    """An open sandbox."""
+
     id: str
     workspace: str
     mode: str
@@ -65,6 +69,8 @@ class Tool:
 
 @dataclass(frozen=True)
 class ToolResult:
+    """The answer to a model's tool call."""
+
     text: str
     """For the model. It is never empty, and its wording may change."""
     is_error: bool = False

@@ -11,6 +11,8 @@ from sandboxd import imports
 from sandboxd.cli import review
 
 FAILED = 125  # not 2, which a command could have returned
+# gRPC, protobuf and dataclasses import these, and a blocking call uses none. They would be a third of a run's time.
+_UNUSED_BY_RUN = ("asyncio", "grpc.aio", "google.protobuf.internal.python_message", "inspect")
 
 
 class _Parser(argparse.ArgumentParser):
@@ -71,7 +73,7 @@ def _add_agent_options(parser: argparse.ArgumentParser) -> None:
     _add_policy_options(parser)
 
 
-def _parser() -> argparse.ArgumentParser:
+def _parser(only_run: bool) -> argparse.ArgumentParser:
     parser = _Parser(prog="sandboxd", description="Runs a coding agent's commands in a sandbox, under a policy.")
     parser.add_argument("--version", action="store_true", help="print the version")
     commands = parser.add_subparsers(metavar="COMMAND")
@@ -93,6 +95,8 @@ def _parser() -> argparse.ArgumentParser:
     )
     _add_policy_options(run)
     run.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
+    if only_run:  # the others take 10 ms to describe
+        return parser
     _add_policy_options(command("mcp", "mcp.serve", "serve a sandbox's tools to an MCP client, on stdio", json=False))
     batch = command(
         "batch",
@@ -140,7 +144,10 @@ def main(argv: list[str] | None = None) -> NoReturn:
         except OSError:
             os.open(os.devnull, os.O_RDWR)
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
-    parser = _parser()
+    argv = sys.argv[1:] if argv is None else argv
+    if only_run := argv[:1] == ["run"]:
+        imports.defer(*_UNUSED_BY_RUN)
+    parser = _parser(only_run)
     arguments, unknown = parser.parse_known_args(argv)
     parser.set_defaults(failed=(failed := getattr(arguments, "failed", FAILED)))
     if unknown:

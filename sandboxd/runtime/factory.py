@@ -90,6 +90,7 @@ class Factory:
     async def _build_ahead(self, layers: Sequence[Layer], request: Request, disk: Disk) -> Sandbox:
         sandbox = await self._open(await self._resolve(layers, request, disk), request, ahead=True)
         await sandbox.runners.warm_up()
+        self._prepare(sandbox)  # in case this one is dropped
         return sandbox
 
     async def _open(self, resolved: Resolved, request: Request, ahead: bool) -> Sandbox:

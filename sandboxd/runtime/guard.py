@@ -72,7 +72,9 @@ class Guard:
         self._disk.release()
 
     def _look(self, live: bool) -> tuple[Plan, WatchedDisk]:
-        if self._baseline:
+        if not live:  # the host may have removed a file long ago, and the next command must not pass for its editor
+            self._last_held.clear()
+        elif self._baseline:
             self._last_held |= dict.fromkeys(self._baseline.held, time.monotonic())
         for _ in range(MAX_ROUNDS):
             disk = WatchedDisk(self._watcher, self._on_change)

@@ -14,6 +14,7 @@ from sandboxd_client._errors import SetupError
 
 POLL_SECONDS = 0.2
 _CLOSE_WRITE, _RENAMES, _OVERFLOW = 0x8, 0x3C0, 0x4000  # as in inotify(7); renames include creating and deleting
+_KEEP_OTHERS = 0x20000000  # IN_MASK_ADD, for a file that is swapped for a watched folder just then
 _FIX = "Raise the sysctl fs.inotify.max_user_{}"
 
 
@@ -22,7 +23,7 @@ class Watcher:
 
     polls = True
 
-    def add(self, disk: "WatchedDisk", folder: str) -> int | None:
+    def add(self, disk: "WatchedDisk", path: str, events: int) -> int | None:
         return None
 
     def remove(self, disk: "WatchedDisk", watches: dict[str, int]) -> None:
@@ -53,10 +54,10 @@ class Inotify(Watcher):
         self._lock = threading.Lock()  # disks are read in threads
         asyncio.get_running_loop().add_reader(self._inotify.fileno(), self.drain)
 
-    def add(self, disk: "WatchedDisk", folder: str) -> int:
+    def add(self, disk: "WatchedDisk", path: str, events: int) -> int:
         with self._lock:
-            watch: int = self._inotify.add_watch(os.fsencode(folder), _RENAMES | _CLOSE_WRITE)
-            self._watchers.setdefault(watch, set()).add((disk, folder))
+            watch: int = self._inotify.add_watch(os.fsencode(path), events | _KEEP_OTHERS)
+            self._watchers.setdefault(watch, set()).add((disk, path))
         return watch
 
     def remove(self, disk: "WatchedDisk", watches: dict[str, int]) -> None:
@@ -83,7 +84,7 @@ class Inotify(Watcher):
                 if overflowed:
                     disk.notice(*disk.nodes.copy())
                 elif event.name:
-                    disk.on_event(folder, child(folder, event.name), bool(event.mask & _RENAMES))
+                    disk.on_rename(folder, child(folder, event.name))
                 elif event.mask & _CLOSE_WRITE:  # a file that is watched itself
                     disk.notice()
 
@@ -107,7 +108,7 @@ class WatchedDisk(Disk):
         if folder in self._watches or folder in self._polled:
             return
         try:
-            self._watch(folder)
+            self._watch(folder, _RENAMES)  # not writes, or each use of /dev/null would wake the daemon
         except PermissionError:
             self.closed.add(folder)
         except OSError as error:
@@ -122,17 +123,17 @@ class WatchedDisk(Disk):
         """Watches the file itself: a write through a map of a hard link shows neither in its folder nor its stamp."""
         if self.kind(real := self.real(path)) == "file" and real not in self._watches:
             with contextlib.suppress(PermissionError, FileNotFoundError):
-                self._watch(real)
+                self._watch(real, _CLOSE_WRITE)
         return super().depend_on(path)
 
-    def _watch(self, path: str) -> None:
-        if (watch := self._watcher.add(self, path)) is not None:
+    def _watch(self, path: str, events: int) -> None:
+        if (watch := self._watcher.add(self, path, events)) is not None:
             self._watches[path] = watch
 
-    def on_event(self, folder: str, path: str, renamed: bool) -> None:
-        if renamed and path in self.nodes:
+    def on_rename(self, folder: str, path: str) -> None:
+        if path in self.nodes:
             self.notice(path)
-        elif path in self.contents or (renamed and folder in self.contents):
+        elif path in self.contents or folder in self.contents:
             self.notice()
 
     def notice(self, *replaced: str) -> None:

@@ -108,6 +108,15 @@ def test_a_protected_name_that_a_command_makes_is_quarantined(scene, box, script
     assert (scene.ws / "README").read_text() == "hello\n"
 
 
+def test_a_command_cannot_bring_back_a_protected_file_that_the_host_removed_while_it_was_idle(scene):
+    write(scene.ws / ".envrc", "the host's")
+    box = scene.sandbox()
+    (scene.ws / ".envrc").unlink()
+    (denial,) = attempt(box, "echo planted > .envrc").denials
+    assert kept_at(denial).read_text() == "planted\n"
+    assert not (scene.ws / ".envrc").exists()
+
+
 def test_the_denials_advice_restores_the_file(scene, box):
     (denial,) = box.run("echo -n {} > .mcp.json").denials
     scene.host(denial.advice.partition("To restore it: ")[2])
