@@ -22,6 +22,7 @@ class Comparison:
     rounds: int = 200
     warm_up: int = 3
     pause: float = 0.0  # untimed seconds before each call, on both sides
+    streak: int = 1  # calls that each side makes in its turn
     share: int = 1  # how many times over `ours` does the peer's work in one call
     before: Callable[[], object] = lambda: None  # untimed, before each call of ours
 
@@ -65,13 +66,15 @@ def measure(comparison: Comparison) -> tuple[Timing, Timing]:
     for _ in range(comparison.warm_up + comparison.rounds):
         comparison.before()
         for work, seconds in (comparison.ours, ours), (comparison.peer, peer):
-            if comparison.pause:
-                time.sleep(comparison.pause)
-            start = time.perf_counter()
-            work()
-            seconds.append(time.perf_counter() - start)
+            for _ in range(comparison.streak):
+                if comparison.pause:
+                    time.sleep(comparison.pause)
+                start = time.perf_counter()
+                work()
+                seconds.append(time.perf_counter() - start)
     ours = [each / comparison.share for each in ours]
-    return Timing.of(ours[comparison.warm_up :]), Timing.of(peer[comparison.warm_up :])
+    first = comparison.warm_up * comparison.streak
+    return Timing.of(ours[first:]), Timing.of(peer[first:])
 
 
 def peak_growth(process: psutil.Process, work: Callable[[], None]) -> float:

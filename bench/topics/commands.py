@@ -8,6 +8,7 @@ from functools import partial
 from bench import peers
 from bench.measure import Comparison
 from bench.site import SANDBOXD, Site, succeeded
+from sandboxd_client._v1 import sandbox_pb2 as pb
 
 
 def comparisons(site: Site) -> Iterator[Comparison]:
@@ -21,8 +22,12 @@ def comparisons(site: Site) -> Iterator[Comparison]:
         subprocess.run([SANDBOXD, "stop"], capture_output=True, check=True)
 
     with site.client.sandbox(workspace=site.workspace) as box:
-        warm = partial(Comparison, ours=lambda: succeeded(box.run(["true"])), rounds=300)
-        yield warm('warm box.run(["true"])', peer_name="bare bwrap", peer=peers.bwrap(site), target=0.25)
+        warm = partial(Comparison, peer_name="bare bwrap", peer=peers.bwrap(site), rounds=30, streak=20)
+        yield warm('warm box.run(["true"]), 20 in a row', lambda: succeeded(box.run(["true"])), target=0.25)
+        yield warm("the same, call by call", lambda: succeeded(box.run(["true"])), rounds=300, streak=1)
+        # What any daemon on grpcio must pay.
+        yield warm("of that, one gRPC round trip", lambda: site.client._connect().GetStatus(pb.GetStatusRequest()))
+        yield warm("of that, starting true", lambda: subprocess.run(["true"], check=True))
     apart = partial(Comparison, peer_name="sandlock", peer=peers.sandlock(site), rounds=40, pause=0.1)
     yield apart("one-shot client.run, 100 ms apart", one_shot, target=1)
     policies = ({"env": {"set": {"CALL": str(number)}}} for number in itertools.count())

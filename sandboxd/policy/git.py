@@ -119,7 +119,7 @@ class Survey:
         common = _path_in(disk, child(folder, "commondir")) or folder
         trees = {common: parent(common) if common.endswith("/.git") else None, folder: tree}
         worktrees = disk.real(child(common, "worktrees"))
-        for name in disk.entries(worktrees):
+        for name in disk.entries(worktrees) if disk.kind(worktrees) else ():
             if self._admit(linked := child(worktrees, name)):
                 back = _path_in(disk, child(linked, "gitdir"))
                 trees.setdefault(linked, back and parent(back))
