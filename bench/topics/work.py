@@ -27,7 +27,7 @@ def comparisons(site: Site) -> Iterator[Comparison]:
             yield Comparison(name, lambda: succeeded(box.run(command)), "no sandbox", bare, 1.05, rounds, 1)
 
     suite = ["tests/policy/test_hosts.py", "tests/policy/test_network.py", "tests/policy/test_schema.py"]
-    pytest = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *suite]
+    pytest = [sys.executable, "-Pm", "pytest", "-q", "-p", "no:cacheprovider", *suite]
     yield from both("pytest, on three files of our own", CHECKOUT, *pytest, rounds=7)
 
     for number in range(30):

@@ -30,6 +30,7 @@ CHANNEL_OPTIONS = [
     ("grpc.enable_retries", 0),  # a command must never run twice
     ("grpc.use_local_subchannel_pool", 1),  # or a new channel would inherit an old one's back-off
     ("grpc.enable_http_proxy", 0),
+    ("grpc.http2.max_frame_size", 1 << 20),  # a whole chunk of output
     ("grpc.default_authority", "localhost"),
 ]
 _KEPT_VARIABLES = ("HOME", "XDG_STATE_HOME", "DOCKER_HOST", "HTTPS_PROXY", "https_proxy", "NO_PROXY", "no_proxy")

@@ -7,7 +7,7 @@ import os
 from collections import deque
 from collections.abc import AsyncIterator
 
-CHUNK_BYTES = 1 << 18
+CHUNK_BYTES = 1 << 19
 QUEUED_CHUNKS = 4  # then the pipes are left unread, which slows the command to its reader's pace
 EVIDENCE_BYTES = 1 << 15  # kept of a stream that is passed on, to infer denials from
 _PIPE_BYTES = 1 << 20  # the most that an unprivileged pipe can hold
@@ -24,7 +24,9 @@ class HeadAndTail:
     def add(self, data: bytes) -> None:
         room = self._head_room - len(self._head)
         self._head += data[:room]
-        self._tail += memoryview(data)[room:]
+        start = max(room, len(data) - self._tail_room)  # what would be dropped at once is not copied
+        self.omitted += start - room
+        self._tail += memoryview(data)[start:]
         if (excess := len(self._tail) - self._tail_room) > 0:
             self.omitted += excess
             del self._tail[:excess]
