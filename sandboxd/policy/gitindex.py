@@ -24,8 +24,8 @@ class _Read(NamedTuple):
     stamp: Stamp | None
 
 
-_known: dict[str, tuple[dict[str, _Read], list[str]]] = {}
-"""For each git folder, the files that were read and the gitlinks in them."""
+_known: dict[tuple[str, int], tuple[dict[str, _Read], list[str]]] = {}
+"""For each git folder and size of hash, the files that were read and the gitlinks in them."""
 
 
 class OddIndexError(OSError):
@@ -53,7 +53,7 @@ def paths(disk: Disk, git_folder: str, hash_size: int) -> list[str]:
 
 
 def _gitlinks(disk: Disk, git_folder: str, hash_size: int) -> list[str]:
-    files, paths = _known.get(git_folder, ({}, []))
+    files, paths = _known.get(key := (git_folder, hash_size), ({}, []))
     # A write through a memory map can leave a timestamp as it was. The sandbox that did it is told when the map is
     # closed, looks again with `doubts_stamps`, and so corrects what is known here.
     if (
@@ -62,10 +62,10 @@ def _gitlinks(disk: Disk, git_folder: str, hash_size: int) -> list[str]:
         and all(was.stamp and disk.depend_on(f) == was.stamp for f, was in files.items())
     ):
         return paths
-    _known.pop(git_folder, None)
+    _known.pop(key, None)
     fresh = {file: _read(disk, file)[1] for file in files}
     if files and all(fresh[file].digest == was.digest for file, was in files.items()):
-        _known[git_folder] = fresh, paths
+        _known[key] = fresh, paths
         return paths
     files = {}
 
@@ -86,7 +86,7 @@ def _gitlinks(disk: Disk, git_folder: str, hash_size: int) -> list[str]:
     paths = sorted({os.fsdecode(name.partition(b"\0")[0]) for name in names} - {""})
     if len(_known) > 256:
         _known.clear()
-    _known[git_folder] = files, paths
+    _known[key] = files, paths
     return paths
 
 

@@ -13,7 +13,8 @@ from sandboxd.policy.disk import Disk, Stamp, child, parent, stamp
 from sandboxd_client._errors import SetupError
 
 POLL_SECONDS = 0.2
-_CLOSE_WRITE, _RENAMES, _OVERFLOW = 0x8, 0x3C0, 0x4000  # as in inotify(7); renames include creating and deleting
+# As in inotify(7). Writes include closing, the only sign of one through a map; renames include creating and deleting.
+_WRITES, _RENAMES, _OVERFLOW = 0xA, 0x3C0, 0x4000
 _KEEP_OTHERS = 0x20000000  # IN_MASK_ADD, for a file that is swapped for a watched folder just then
 _FIX = "Raise the sysctl fs.inotify.max_user_{}"
 
@@ -56,7 +57,12 @@ class Inotify(Watcher):
 
     def add(self, disk: "WatchedDisk", path: str, events: int) -> int:
         with self._lock:
-            watch: int = self._inotify.add_watch(os.fsencode(path), events | _KEEP_OTHERS)
+            try:
+                watch: int = self._inotify.add_watch(os.fsencode(path), events | _KEEP_OTHERS)
+            except OSError as error:
+                if error.errno == errno.ENOSPC:  # no OSError, which would be blamed on the file
+                    raise SetupError(f"cannot watch {path}: too many watches. {_FIX.format('watches')}") from None
+                raise
             self._watchers.setdefault(watch, set()).add((disk, path))
         return watch
 
@@ -85,7 +91,7 @@ class Inotify(Watcher):
                     disk.notice(*disk.nodes.copy())
                 elif event.name:
                     disk.on_rename(folder, child(folder, event.name))
-                elif event.mask & _CLOSE_WRITE:  # a file that is watched itself
+                elif event.mask & _WRITES:  # a file that is watched itself
                     disk.notice()
 
     def close(self) -> None:
@@ -111,11 +117,8 @@ class WatchedDisk(Disk):
             self._watch(folder, _RENAMES)  # not writes, or each use of /dev/null would wake the daemon
         except PermissionError:
             self.closed.add(folder)
-        except OSError as error:
-            if error.errno == errno.ENOSPC:
-                raise SetupError(f"cannot watch {folder}: too many watches. {_FIX.format('watches')}") from None
-            if error.errno not in (errno.ENOENT, errno.ENOTDIR):
-                raise
+        except (FileNotFoundError, NotADirectoryError):
+            pass
         if folder not in self._watches or not kernel.is_local(folder):
             self._polled[folder] = stamp(folder)
 
@@ -123,7 +126,7 @@ class WatchedDisk(Disk):
         """Watches the file itself: a write through a map of a hard link shows neither in its folder nor its stamp."""
         if self.kind(real := self.real(path)) == "file" and real not in self._watches:
             with contextlib.suppress(PermissionError, FileNotFoundError):
-                self._watch(real, _CLOSE_WRITE)
+                self._watch(real, _WRITES)
         return super().depend_on(path)
 
     def _watch(self, path: str, events: int) -> None:

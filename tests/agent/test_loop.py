@@ -168,7 +168,7 @@ def test_a_task_is_needed(agent):
 
 
 def test_the_command_line_loads_no_part_of_the_agent_and_names_a_missing_extra(scene):
-    code = "import sys; from sandboxd.cli import main, run; main._parser(); print(*sys.modules)"
+    code = "import sys; from sandboxd.cli import main, run; main._parser(only_run=False); print(*sys.modules)"
     loaded = run_offline(scene, sys.executable, "-c", code).stdout
     assert "sandboxd.cli.run" in loaded and "agent" not in loaded
     code = "import sys; sys.modules['anthropic'] = None; from sandboxd.cli.main import main; main(['agent', 'hi'])"

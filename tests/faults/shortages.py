@@ -160,6 +160,7 @@ def connections_wait_for_a_descriptor(rig):
         next(stack.enter_context(box.stream([sys.executable, "-c", server])))
         rig.census()  # so that no spare is on its way
         with descriptors_left(rig, -10):
+            daemon.rlimit(resource.RLIMIT_NOFILE, (3, daemon.rlimit(resource.RLIMIT_NOFILE)[1]))  # even if one is freed
             visitor = stack.enter_context(socket.create_connection(("127.0.0.1", box.info.ports[8000]), 20))
             before = sum(daemon.cpu_times()[:2])
             time.sleep(0.5)

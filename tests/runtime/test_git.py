@@ -2,7 +2,7 @@
 
 import pytest
 from conformance.probes import COMMIT, assert_guarded
-from scenes import attempt, python, succeeds, write
+from scenes import attempt, eventually, python, succeeds, write
 
 GITLINK = "git update-index --add --cacheinfo 160000,$(git rev-parse HEAD),"
 SUBMODULE = "git clone -q . ../lib; git -c protocol.file.allow=always submodule -q add ../lib vendor/lib"
@@ -120,6 +120,16 @@ with open("hard", "r+b") as file, mmap.mmap(file.fileno(), 0) as index:
         succeeds(box, "true")  # the guard takes in the first write
         write(scene.ws / "go")
         assert [denial.target for denial in stream.wait().denials + box.close()] == [str(scene.ws / "sub/.git")]
+
+
+def test_a_gitlink_is_found_while_its_writer_keeps_the_index_open(scene, box):
+    succeeds(box, "git init -q sub; git update-index --add --cacheinfo 100644,$(git rev-parse HEAD:README),sub")
+    code = """import os, time
+index = os.open(".git/index", os.O_RDWR)
+os.pwrite(index, b"\\xe0", os.read(index, 9999).find(b"sub") - 36)
+time.sleep(600)"""
+    with box.stream(python(code)):
+        eventually(lambda: not (scene.ws / "sub/.git").exists())
 
 
 def test_a_gitlink_with_no_repository_cannot_be_given_one(scene):

@@ -39,10 +39,13 @@ def spare(scene, command="true", **options):
 
 
 def test_the_spare_serves_the_next_run_with_its_caches_and_nothing_else_of_the_last(scene):
-    waiting = spare(scene, "echo kept >> ~/.cache/file; touch /tmp/file")
-    assert scene.client.sandboxes() == []
-    assert scene.run("cat ~/.cache/file; ls /tmp/file").stdout == b"kept\nkept\n"
-    assert logged(scene.daemon, "command")[-1] == waiting == logged(scene.daemon, "sandbox")[-1]
+    def served():
+        waiting = spare(scene, "echo kept > ~/.cache/file; touch /tmp/file")
+        assert scene.client.sandboxes() == []
+        assert scene.run("cat ~/.cache/file; ls /tmp/file").stdout == b"kept\n"
+        return logged(scene.daemon, "command")[-1] == waiting == logged(scene.daemon, "sandbox")[-1]
+
+    eventually(served, 120)  # another test's new folder in the account's home drops a spare
 
 
 def test_another_policy_gets_those_caches_and_the_spare_leaves_no_record(scene):
