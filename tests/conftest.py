@@ -1,13 +1,12 @@
 import contextlib
 import os
-import pwd
 import sys
 import tempfile
 from pathlib import Path
 
 import pytest
 from conformance import targets
-from scenes import Scene, own_daemon
+from scenes import Scene, own_daemon, scratch
 
 
 def pytest_addoption(parser):
@@ -33,9 +32,8 @@ def client(daemon):
 
 @pytest.fixture
 def root():
-    """A scratch folder under the account's home, because a sandbox has its own /tmp."""
-    with tempfile.TemporaryDirectory(prefix="sandboxd-test-", dir=pwd.getpwuid(os.geteuid()).pw_dir) as name:
-        yield Path(name).resolve()
+    with scratch() as folder:
+        yield folder
 
 
 @pytest.fixture

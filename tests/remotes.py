@@ -7,10 +7,9 @@ import re
 import signal
 import subprocess
 import tempfile
-from pathlib import Path
 
 import trustme
-from scenes import SANDBOXD, write
+from scenes import SANDBOXD, scratch, write
 
 from sandboxd_client import Client
 
@@ -72,7 +71,7 @@ class Remote:
 def prepared():
     """Its files, with no daemon yet. They are not in /tmp, which sandboxes would not see anyway."""
     with (
-        tempfile.TemporaryDirectory(prefix="sandboxd-test-", dir=ACCOUNT_HOME) as folder,
+        scratch() as folder,
         tempfile.TemporaryDirectory(prefix="sandboxd-") as state,
     ):
-        yield Remote(Path(folder).resolve(), state)
+        yield Remote(folder, state)

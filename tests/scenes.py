@@ -1,7 +1,9 @@
 """What most tests stand on: a scratch home, a git workspace, a folder outside both, and a daemon."""
 
 import contextlib
+import functools
 import os
+import pwd
 import shlex
 import subprocess
 import sys
@@ -14,6 +16,19 @@ from sandboxd_client import Client
 SANDBOXD = str(Path(sys.executable).with_name("sandboxd"))
 STARTED = b"the-command-started\n"
 GIT_CONFIG = "[user]\nname = Test\nemail = test@example.com\n[init]\ndefaultBranch = main\n"
+
+
+@functools.cache
+def _shelf():
+    """One name in home for the whole run: each new one there makes every sandbox plan again, and drops spares."""
+    return tempfile.TemporaryDirectory(prefix="sandboxd-test-", dir=pwd.getpwuid(os.geteuid()).pw_dir)
+
+
+@contextlib.contextmanager
+def scratch():
+    """A folder under the account's home, because a sandbox has its own /tmp."""
+    with tempfile.TemporaryDirectory(prefix="", dir=_shelf().name) as name:
+        yield Path(name).resolve()
 
 
 def write(path, text=""):

@@ -109,9 +109,9 @@ class AsyncClient:
     async def _spec(self, options: SandboxOptions, cwd: Path | None) -> pb.SandboxSpec:
         spec = _wire.spec(options, cwd)
         if self._daemon.is_remote or options.get("upload"):
-            from sandboxd_client import _remote
+            from sandboxd_client import _portable
 
-            if (upload := _remote.prepare(spec, options, cwd, self._daemon.is_remote)) is not None:
+            if (upload := _portable.prepare(spec, options, cwd, self._daemon.is_remote)) is not None:
                 async with self._calling(afresh=True) as stub:
                     with upload:
                         spec.workspace_id = (await stub.CreateWorkspace(iter(upload))).workspace_id

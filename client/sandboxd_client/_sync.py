@@ -78,9 +78,9 @@ class Client:
     def _spec(self, options: SandboxOptions, cwd: Path | None) -> pb.SandboxSpec:
         spec = _wire.spec(options, cwd)
         if self._daemon.is_remote or options.get("upload"):
-            from sandboxd_client import _remote
+            from sandboxd_client import _portable
 
-            if (upload := _remote.prepare(spec, options, cwd, self._daemon.is_remote)) is not None:
+            if (upload := _portable.prepare(spec, options, cwd, self._daemon.is_remote)) is not None:
                 with self._calling(afresh=True) as stub, upload:
                     spec.workspace_id = (stub.CreateWorkspace(iter(upload))).workspace_id
         return spec

@@ -17,14 +17,13 @@ from sandboxd.policy.load import Layer, Policy, file_layer, load
 from sandboxd.policy.network import NetworkRules, network_rules
 from sandboxd.policy.protect import protect
 from sandboxd.policy.resolve import Caller, Host, Resolved, check_usable, limits_of, resolve, stage_of
-from sandboxd.policy.rules import Access, Rule, Rules
+from sandboxd.policy.rules import GIVES, Access, Rule, Rules
 from sandboxd.policy.schema import Limits, Mode
 from sandboxd_client._errors import PolicyError, RefusedError
 
 _RANK: dict[Mode, int] = {"untrusted": 0, "read-only": 1, "workspace-write": 2, "full-access": 3}
 # How much of the host's files each gives. A ceiling's private /tmp does not forbid reading the host's.
-_GIVES = {Access.HIDE: 0, Access.TEMP: 0, Access.READ: 1, Access.CACHE: 1, Access.WRITE: 2}
-_ALLOWS = _GIVES | {Access.TEMP: 1}
+_ALLOWS = GIVES | {Access.TEMP: 1}
 _EVERY_ADDRESS = [hosts.parse_range("0.0.0.0/0"), hosts.parse_range("::/0")]
 
 
@@ -145,12 +144,12 @@ class _Bound:
                 raise RefusedError(f"cannot grant {rule.access.value} on {rule.path}: {self._name} forbids it: {bound}")
         for point in Rules([*self._rules, *asked]):
             path, own, bound = point.path, asked.decide(point.path), self._rules.decide(point.path)
-            winner = bound if _ALLOWS[bound.access] < _GIVES[own.access] else own
+            winner = bound if _ALLOWS[bound.access] < GIVES[own.access] else own
             if winner is bound and bound.access is Access.TEMP:
                 winner = bound._replace(access=Access.READ)
             if winner.path == path:
                 result.add(winner)
-            elif _GIVES[result.decide(path).access] != _GIVES[winner.access]:
+            elif GIVES[result.decide(path).access] != GIVES[winner.access]:
                 result.add(_moved(winner, path))
         return result
 
@@ -162,7 +161,7 @@ class _Bound:
         return {rule.name: rule.text for rule in lost if self._disk.trace(rule.name).links}
 
     def _allows_path(self, path: str, access: Access) -> bool:
-        return _GIVES[access] <= _ALLOWS[self._protected.decide(path).access]
+        return GIVES[access] <= _ALLOWS[self._protected.decide(path).access]
 
     def _allows_socket(self, path: str) -> bool:
         rule = self._rules.decide(path)

@@ -17,6 +17,9 @@ class Access(enum.Enum):
     """A private folder stands in for the host's."""
 
 
+GIVES = {Access.HIDE: 0, Access.TEMP: 0, Access.READ: 1, Access.CACHE: 1, Access.WRITE: 2}
+"""How much of the host's file each kind of access gives."""
+
 Basis = Literal["mode", "entry", "credential", "protected", "daemon"]
 """Why a rule exists: a mode's default, a user's entry, or one of the three kinds that no denial offers a grant for."""
 

@@ -7,7 +7,7 @@ import os
 
 from sandboxd.policy.disk import child
 from sandboxd.policy.resolve import Resolved
-from sandboxd.runtime.journal import remove_tree
+from sandboxd.runtime.removal import remove_tree
 
 
 class CacheStores:

@@ -4,9 +4,6 @@ import contextlib
 import json
 import logging
 import os
-import secrets
-import shutil
-import stat
 from collections.abc import Iterator
 from typing import Any
 
@@ -19,6 +16,7 @@ from sandboxd.policy.resolve import closed_folders
 from sandboxd.policy.rules import Access, Rule, Rules
 from sandboxd.runtime import quarantine
 from sandboxd.runtime.quarantine import Baseline
+from sandboxd.runtime.removal import remove_tree
 from sandboxd.runtime.stage import apply
 from sandboxd_client import Denial, SetupError
 
@@ -79,6 +77,9 @@ def recover(journals: str, quarantine_folder: str) -> Iterator[tuple[str, Denial
         try:
             with open(child(folder, "journal.json")) as file, open(child(folder, "live")) as live:
                 record, was_live = json.load(file), live.read() == "1"
+            if record["version"] != _VERSION:
+                _log.error("cannot clear up after the sandbox %s: its journal is of a newer release; it is kept", name)
+                continue
             if was_live:
                 yield from _sweep(record, quarantine_folder)
             cgroup.remove(record["cgroups"])
@@ -119,20 +120,3 @@ def _sweep(record: dict[str, Any], quarantine_folder: str) -> Iterator[tuple[str
         if denial := quarantine.remove(path, rule, quarantine_folder):
             _log.warning("%r: %r", path, denial.advice)
             yield workspace, denial
-
-
-def remove_tree(top: str) -> None:
-    """Removes a folder of ours that no sandbox uses any more, whatever modes were set in it, and however deep it is."""
-    folders = [top]
-    for folder in folders:  # each subfolder moves up to the top, since rmtree recurses and paths have a limit
-        with contextlib.suppress(OSError):
-            for path in [entry.path for entry in os.scandir(folder) if entry.is_dir(follow_symlinks=False)]:
-                os.chmod(path, stat.S_IRWXU)
-                os.rename(path, moved := child(top, secrets.token_hex(8)))
-                folders.append(moved)
-    shutil.rmtree(top, ignore_errors=True)
-    with contextlib.suppress(OSError):  # rmtree takes two descriptors, and a sandbox may have failed for want of them
-        for name in os.listdir(top):
-            os.unlink(child(top, name))
-    with contextlib.suppress(OSError):
-        os.rmdir(top)

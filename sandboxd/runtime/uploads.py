@@ -9,7 +9,7 @@ from collections.abc import AsyncIterable, Iterable
 from typing import NamedTuple
 
 from sandboxd.policy.disk import child
-from sandboxd.runtime.journal import remove_tree
+from sandboxd.runtime.removal import remove_tree
 from sandboxd.runtime.stage.tree import Tree
 from sandboxd_client import InvalidRequestError, LimitError
 

@@ -68,6 +68,7 @@ def test_serve_listens_where_it_is_told_alone_and_ends_on_sigterm(scene):
                 assert second.returncode == 125 and b"another daemon" in second.stderr
             finally:
                 server.terminate()
+                server.communicate()
         assert server.returncode == 0
         gone = scene.cli("run", "true", env=chosen)
         assert gone.returncode == 125 and b"cannot reach" in gone.stderr

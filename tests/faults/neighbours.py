@@ -4,6 +4,7 @@ import contextlib
 import os
 import shutil
 import socket
+import stat
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -90,12 +91,13 @@ def a_guest_that_sends_garbage(rig, random):
 
 def _channel_of(guest):
     """A copy of the guest's end of its connection to the daemon, which is the first socket that it has."""
-    fds = sorted(map(int, os.listdir(folder := f"/proc/{guest.pid}/fd")))
-    number = next(fd for fd in fds if os.readlink(f"{folder}/{fd}").startswith("socket:"))
     with open(os.pidfd_open(guest.pid)) as handle:
-        fd = libc.syscall(_PIDFD_GETFD, handle.fileno(), number, 0)
-    assert fd >= 0
-    return socket.socket(fileno=fd)
+        for number in range(3, 64):
+            if (fd := libc.syscall(_PIDFD_GETFD, handle.fileno(), number, 0)) >= 0:
+                if stat.S_ISSOCK(os.fstat(fd).st_mode):
+                    return socket.socket(fileno=fd)
+                os.close(fd)
+    raise AssertionError("the guest has no socket")
 
 
 def a_deleted_workspace(rig, random):

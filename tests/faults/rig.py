@@ -3,7 +3,6 @@
 import contextlib
 import ctypes
 import os
-import pwd
 import tempfile
 import time
 from collections import Counter
@@ -11,7 +10,7 @@ from pathlib import Path
 from unittest import mock
 
 import psutil
-from scenes import eventually, own_daemon
+from scenes import eventually, own_daemon, scratch
 
 from sandboxd.audit import records
 from sandboxd.audit.verify import verify
@@ -121,9 +120,8 @@ class Rig:
 
 @contextlib.contextmanager
 def rigged():
-    home = pwd.getpwuid(os.geteuid()).pw_dir  # a sandbox has its own /tmp
     with contextlib.ExitStack() as stack:
-        root = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="sandboxd-test-", dir=home))).resolve()
+        root = stack.enter_context(scratch())
         assert libc.prctl(_SET_CHILD_SUBREAPER, 1, 0, 0, 0) == 0
         stack.callback(libc.prctl, _SET_CHILD_SUBREAPER, 0, 0, 0, 0)
         daemon = stack.enter_context(own_daemon())

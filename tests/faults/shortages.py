@@ -156,7 +156,8 @@ def connections_wait_for_a_descriptor(rig):
     """Returns the share of a core that the daemon took meanwhile."""
     server = "import socket; s = socket.create_server(('127.0.0.1', 8000)); print(flush=True); s.accept()[0].send(b'!')"
     daemon = rig.daemon
-    with rig.sandbox(policy={"network": {"publish": ["0:8000"]}}) as box, contextlib.ExitStack() as stack:
+    # This mode does not show home, where a new name would make the guard look again, with no descriptor to do so.
+    with rig.sandbox(mode="untrusted", publish=["0:8000"]) as box, contextlib.ExitStack() as stack:
         next(stack.enter_context(box.stream([sys.executable, "-c", server])))
         rig.census()  # so that no spare is on its way
         with descriptors_left(rig, -10):

@@ -30,12 +30,13 @@ from sandboxd.cli import audit
 from sandboxd.guest import protocol
 from sandboxd.network import proxy, tls
 from sandboxd.network.upstream import Upstream
-from sandboxd.policy import git, gitindex, hosts, lines, load, units
+from sandboxd.policy import git, gitindex, hosts, load, units
 from sandboxd.policy.disk import Disk
-from sandboxd.policy.importers import claude, codex, srt
-from sandboxd.policy.importers.draft import Draft
 from sandboxd.policy.protect import protect
 from sandboxd.policy.resolve import Caller, Host, resolve
+from sandboxd.review import lines
+from sandboxd.review.importers import claude, codex, srt
+from sandboxd.review.importers.draft import Draft
 from sandboxd.runtime import denials
 from sandboxd.runtime.stage import ignore
 from sandboxd.server import remote

@@ -3,15 +3,13 @@
 import contextlib
 import json
 import os
-import pwd
-import tempfile
-from pathlib import Path
 
 import psutil
 import pytest
 from network.probes import network
 from network.servers import Names, Server, Web
 from network.world import World
+from scenes import scratch
 
 
 @pytest.fixture(scope="session")
@@ -22,8 +20,7 @@ def lasting():
 
 @pytest.fixture(scope="session")
 def world(lasting):
-    folder = tempfile.TemporaryDirectory(prefix="sandboxd-test-", dir=pwd.getpwuid(os.geteuid()).pw_dir)
-    return World(Path(lasting.enter_context(folder)).resolve(), lasting)
+    return World(lasting.enter_context(scratch()), lasting)
 
 
 @pytest.fixture(scope="session")

@@ -2,7 +2,6 @@
 
 import json
 import os
-import pwd
 import shutil
 import socket
 import subprocess
@@ -10,7 +9,7 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from scenes import SANDBOXD, Daemon, attempt, eventually, own_daemon, succeeds, write
+from scenes import SANDBOXD, Daemon, attempt, eventually, own_daemon, scratch, succeeds, write
 
 from sandboxd_client import Client, PolicyError, RefusedError, SandboxLostError
 
@@ -26,8 +25,8 @@ class Site:
 
 @pytest.fixture(scope="module")
 def site():
-    with tempfile.TemporaryDirectory(prefix="sandboxd-test-", dir=pwd.getpwuid(os.geteuid()).pw_dir) as name:
-        yield Site(Path(name).resolve())
+    with scratch() as folder:
+        yield Site(folder)
 
 
 @pytest.fixture(scope="module")

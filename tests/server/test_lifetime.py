@@ -35,9 +35,13 @@ def test_the_daemons_descriptors_return_to_their_count(scene):
                 box.read_file(".")
         client.run("true", workspace=scene.ws)
 
+    def is_guest(child):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            return child.name() == "sandboxd-guest"
+
     def counted():
         """Taken once the spare sandbox is up, which is when the daemon holds the most."""
-        eventually(lambda: any(p.name() == "sandboxd-guest" for p in process.children(recursive=True)))
+        eventually(lambda: any(map(is_guest, process.children(recursive=True))))
         counts.append(process.num_fds())
         return counts[-1]
 

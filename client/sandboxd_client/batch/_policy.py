@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import PurePath
 from typing import Any
 
-from sandboxd_client import _remote, _wire
+from sandboxd_client import _portable, _wire
 from sandboxd_client._wire import Layer
 
 
@@ -38,7 +38,7 @@ class BatchPolicy:
 
 def _inlined(layers: Sequence[Layer], uploaded: str | None = None) -> list[dict[str, Any]]:
     spec = _wire.spec({"policy": layers, "workspace": uploaded})
-    _remote._make_portable(spec, uploads=bool(uploaded))
+    _portable.make_portable(spec, uploads=bool(uploaded))
     return [json.loads(layer.json) if layer.json else {"mode": layer.mode} for layer in spec.policy]
 
 

@@ -22,7 +22,7 @@ from sandboxd_client import (
     SandboxLostError,
     SetupError,
     VersionMismatchError,
-    _remote,
+    _upload,
     _wire,
 )
 from sandboxd_client._v1 import sandbox_pb2 as pb
@@ -104,7 +104,7 @@ def _queue_length() -> int:
 
 def _pack(workspace: str) -> list[bytes]:
     """The requests that make a copy of it in a daemon."""
-    requests, size, upload = [], 0, _remote.Upload(os.fsencode(workspace))
+    requests, size, upload = [], 0, _upload.Upload(os.fsencode(workspace))
     with upload:
         for request in upload:
             requests.append(request.SerializeToString())

@@ -24,14 +24,13 @@ from sandboxd.guest.protocol import MARK
 from sandboxd.policy import environment
 from sandboxd.policy.protect import Protection
 from sandboxd.policy.resolve import Resolved
-from sandboxd.policy.rules import Access
+from sandboxd.policy.rules import GIVES
 from sandboxd_client._errors import SandboxLostError, SetupError
 
 MAX_PATH_BYTES = 1024  # a longer string fails to compile
 MAX_RULES = 2000  # each path is an argument of sandbox-exec, and macOS takes 1 MiB of them
 LOOK_SECONDS = 0.2
 KILL_SECONDS = 5.0
-_GIVES = {Access.WRITE: 2, Access.READ: 1, Access.CACHE: 1, Access.HIDE: 0, Access.TEMP: 0}
 
 
 class Cell(base.Cell[Plan]):
@@ -47,7 +46,7 @@ class Cell(base.Cell[Plan]):
     async def update(self, plan: Plan, replaced: set[str]) -> None:
         """A profile cannot change. It holds by path, so only a name that is newly restricted matters."""
         old, disk = self._plan, plan.protection.disk
-        tighter = [rule.path for rule in plan.rules if _GIVES[rule.access] < _GIVES[old.rules.decide(rule.path).access]]
+        tighter = [rule.path for rule in plan.rules if GIVES[rule.access] < GIVES[old.rules.decide(rule.path).access]]
         for path in filter(disk.kind, (*tighter, *plan.links - old.links)):
             raise SandboxLostError(f"{path} now needs protection, which a running Seatbelt profile cannot add")
 

@@ -10,11 +10,11 @@ from typing import Any
 from sandboxd.backends import choice
 from sandboxd.cli.policy import sarif, subject
 from sandboxd.cli.review import BAD_INPUT
-from sandboxd.policy import lines
 from sandboxd.policy.disk import within
-from sandboxd.policy.findings import SEVERITIES, Finding, finding, findings
 from sandboxd.policy.protect import Protection
 from sandboxd.policy.resolve import Resolved
+from sandboxd.review import lines
+from sandboxd.review.findings import SEVERITIES, Finding, finding, findings
 from sandboxd_client import SandboxdError
 from sandboxd_client._text import printable
 from sandboxd_client._wire import MODES

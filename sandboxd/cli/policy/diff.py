@@ -4,8 +4,8 @@ import argparse
 import json
 
 from sandboxd.cli.policy import subject
-from sandboxd.policy.compare import widenings
 from sandboxd.policy.disk import Disk
+from sandboxd.review.compare import widenings
 from sandboxd_client._text import printable
 
 

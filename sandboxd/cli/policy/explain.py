@@ -12,8 +12,8 @@ from sandboxd.policy.disk import Disk, within
 from sandboxd.policy.protect import Protection
 from sandboxd.policy.resolve import Resolved
 from sandboxd.policy.rules import Access, Rule
-from sandboxd.policy.unmatched import hide_globs, would_hide
 from sandboxd.policy.verdicts import Action, Grant, judge
+from sandboxd.review.unmatched import hide_globs, would_hide
 from sandboxd_client import Denial, InvalidRequestError
 from sandboxd_client._explain import explain_denial
 from sandboxd_client._text import printable

@@ -7,8 +7,8 @@ import sys
 
 from sandboxd.cli import messages
 from sandboxd.cli.policy import subject
-from sandboxd.policy.importers import claude, codex, srt
-from sandboxd.policy.importers.draft import Draft
+from sandboxd.review.importers import claude, codex, srt
+from sandboxd.review.importers.draft import Draft
 from sandboxd_client import PolicyError
 
 _PEERS = {"codex": codex, "srt": srt, "claude": claude}

@@ -10,7 +10,7 @@ from sandboxd.audit.verify import verify
 from sandboxd.cli.audit import log_folder
 from sandboxd.cli.policy import page, subject
 from sandboxd.cli.policy.show import effective
-from sandboxd.policy.findings import findings
+from sandboxd.review.findings import findings
 from sandboxd_client import InvalidRequestError
 
 MAX_DENIALS = 1000  # distinct ones, the most frequent first

@@ -4,7 +4,7 @@ import os
 from typing import Any
 from urllib.parse import quote
 
-from sandboxd.policy.findings import KINDS, Kind
+from sandboxd.review.findings import KINDS, Kind
 from sandboxd_client._text import printable
 from sandboxd_client._version import VERSION
 

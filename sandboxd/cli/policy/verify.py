@@ -106,7 +106,9 @@ def _sample(rule: Rule, protection: Protection, disk: Disk) -> str:
     """A folder may be shown through a stand-in that is always read-only, so a file in it says more."""
     if rule.access in (Access.READ, Access.HIDE) and disk.kind(rule.path) == "folder":
         for path in (child(rule.path, name) for name in sorted(disk.entries(rule.path))):
-            if disk.kind(path) == "file" and not protection.rules.at(path) and _may(path, os.R_OK):
+            # A hidden root stays in place, with each name in it covered.
+            telling = ("file", "folder") if (rule.path, rule.access) == ("/", Access.HIDE) else ("file",)
+            if disk.kind(path) in telling and not protection.rules.at(path) and _may(path, os.R_OK):
                 return path
     return rule.path
 

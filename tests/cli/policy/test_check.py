@@ -9,7 +9,7 @@ import pytest
 from reviews import Reviewer
 from scenes import SANDBOXD, write
 
-from sandboxd.policy.findings import KINDS
+from sandboxd.review.findings import KINDS
 from sandboxd_client import PolicyError
 
 CHECKOUT = Path(__file__).parents[3]

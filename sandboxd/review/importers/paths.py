@@ -9,8 +9,8 @@ from sandboxd.policy import entries, git, load
 from sandboxd.policy.disk import Disk, ancestors, child, parent, within
 from sandboxd.policy.entries import Places
 from sandboxd.policy.environment import is_glob
-from sandboxd.policy.importers.notes import Notes
 from sandboxd.policy.rules import Access
+from sandboxd.review.importers.notes import Notes
 
 HIDE, READ, WRITE = Access.HIDE, Access.READ, Access.WRITE
 _RANK = [HIDE, READ, WRITE]

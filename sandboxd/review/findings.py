@@ -5,12 +5,13 @@ from collections.abc import Iterator
 from fnmatch import fnmatchcase
 from typing import Literal, NamedTuple
 
-from sandboxd.policy import elsewhere, entries, environment, hosts, idle, load
+from sandboxd.policy import entries, environment, hosts, load
 from sandboxd.policy.disk import Disk, child, parent, within
 from sandboxd.policy.hosts import Pattern
 from sandboxd.policy.protect import Protection
 from sandboxd.policy.resolve import Resolved
 from sandboxd.policy.rules import Access, Rule
+from sandboxd.review import elsewhere, idle
 
 Severity = Literal["high", "medium", "low"]
 SEVERITIES: tuple[Severity, ...] = ("high", "medium", "low")

@@ -4,10 +4,10 @@ import os
 import re
 from collections.abc import Iterator
 
-from sandboxd.policy.importers import settings, srt
-from sandboxd.policy.importers.draft import Draft
-from sandboxd.policy.importers.paths import HIDE, READ, WRITE, joined
-from sandboxd.policy.importers.settings import Settings
+from sandboxd.review.importers import settings, srt
+from sandboxd.review.importers.draft import Draft
+from sandboxd.review.importers.paths import HIDE, READ, WRITE, joined
+from sandboxd.review.importers.settings import Settings
 
 NAME = "Claude Code"
 _USER_FOLDER = "~/.claude"

@@ -8,17 +8,18 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from sandboxd.policy import elsewhere, environment, hosts
+from sandboxd.policy import environment, hosts
 from sandboxd.policy.disk import Disk, child, parent, within
 from sandboxd.policy.hosts import Address, Host, Pattern, Range
 from sandboxd.policy.network import NetworkRules
 from sandboxd.policy.protect import Protection, protect
 from sandboxd.policy.resolve import ABSENT_AGENT, Resolved
 from sandboxd.policy.rules import Access, Rule, Rules
-from sandboxd.policy.unmatched import hide_globs, would_hide
+from sandboxd.review import elsewhere
+from sandboxd.review.unmatched import hide_globs, would_hide
 
 # A private temporary folder gives nothing of the host's. What is written to a cache can reach a later run.
-_GIVES = {Access.HIDE: 0, Access.TEMP: 0, Access.READ: 1, Access.CACHE: 2, Access.WRITE: 3}
+_WIDTH = {Access.HIDE: 0, Access.TEMP: 0, Access.READ: 1, Access.CACHE: 2, Access.WRITE: 3}
 _KINDS = {Access.READ: "read", Access.CACHE: "cache", Access.WRITE: "write"}
 _WILDCARD = re.compile(r"[*?]|\[(!?)(.[^\]]*)\]")
 _URL_WITH_PASSWORD = "https://user:password@example.com"
@@ -79,7 +80,7 @@ def _paths(old: Rules, new: Rules) -> Iterator[Change]:
     """Access changes only where one side has a rule, so those paths stand for all others."""
 
     def gives(path: str) -> tuple[int, int]:
-        return _GIVES[old.decide(path).access], _GIVES[new.decide(path).access]
+        return _WIDTH[old.decide(path).access], _WIDTH[new.decide(path).access]
 
     for path in (rule.path for rule in Rules([*old, *new])):
         before, after = gives(path)
@@ -121,28 +122,28 @@ def _globs(old: Resolved, new: Resolved, disk: Disk) -> Iterator[Change]:
             path = child(glob.base, example) if example else glob.base
             yield Change("read", path, str(rule), "it has no such glob", False)
     for rule in new.rules:  # an exception to a glob, for a path that is not here today
-        hidden = _GIVES[rule.access] and would_hide(old, before, rule.path)
-        if hidden and _GIVES[old.rules.decide(rule.path).access] and not would_hide(new, after, rule.path):
+        hidden = _WIDTH[rule.access] and would_hide(old, before, rule.path)
+        if hidden and _WIDTH[old.rules.decide(rule.path).access] and not would_hide(new, after, rule.path):
             yield Change(_KINDS[rule.access], rule.path, str(hidden), str(rule), False)
 
 
 def _other_machines(old: Resolved, new: Resolved, rules: Rules, disk: Disk) -> Iterator[Change]:
     """A grant such as /home/me/.ssh or ../.ssh gives nothing here, and reopens keys on its author's machine."""
     places, globs = old.places, hide_globs(old, disk)
-    spelt = {os.path.normpath(rule.text): _GIVES[rule.access] for rule in old.rules if rule.basis == "entry"}
+    spelt = {os.path.normpath(rule.text): _WIDTH[rule.access] for rule in old.rules if rule.basis == "entry"}
     for rule in new.rules:
-        if rule.basis != "entry" or not (gives := _GIVES[rule.access]):
+        if rule.basis != "entry" or not (gives := _WIDTH[rule.access]):
             continue
         if elsewhere.moves(rule, places) and spelt.get(os.path.normpath(rule.text), 0) < gives:
             yield Change(_KINDS[rule.access], rule.path, "it is another path on another machine", str(rule), False)
         had = old.rules.decide(rule.path)
         # How far below one of the old grants it lies. That grant has lifted every restriction at or above itself.
-        below = rule.path[len(had.path) :] if had.basis == "entry" and _GIVES[had.access] >= gives else None
+        below = rule.path[len(had.path) :] if had.basis == "entry" and _WIDTH[had.access] >= gives else None
         for twin in elsewhere.twins(rule, places):
             bound = would_hide(old, globs, twin) or rules.decide(twin)
             movable = any(within(parent(bound.path), root) for root in (places.workspace, places.home))
             lifted = below is not None and len(twin) - len(bound.path) >= len(below)
-            if movable and bound.basis != "mode" and _GIVES[bound.access] < gives and not lifted:
+            if movable and bound.basis != "mode" and _WIDTH[bound.access] < gives and not lifted:
                 yield Change(_KINDS[rule.access], rule.path, f"on another machine, {bound}", str(rule), False)
 
 

@@ -1,10 +1,10 @@
 """sandbox-runtime's settings. Reads are open and writes closed, in the working folder too."""
 
 from sandboxd.policy import load
-from sandboxd.policy.importers import settings
-from sandboxd.policy.importers.draft import Draft
-from sandboxd.policy.importers.paths import HIDE, READ, WRITE, joined
-from sandboxd.policy.importers.settings import Settings
+from sandboxd.review.importers import settings
+from sandboxd.review.importers.draft import Draft
+from sandboxd.review.importers.paths import HIDE, READ, WRITE, joined
+from sandboxd.review.importers.settings import Settings
 
 NAME = "sandbox-runtime"
 

@@ -5,10 +5,10 @@ from typing import Any
 
 from sandboxd.policy import load
 from sandboxd.policy.environment import is_glob
-from sandboxd.policy.importers import settings
-from sandboxd.policy.importers.draft import Draft
-from sandboxd.policy.importers.paths import HIDE, READ, WRITE, joined
-from sandboxd.policy.importers.settings import Settings
+from sandboxd.review.importers import settings
+from sandboxd.review.importers.draft import Draft
+from sandboxd.review.importers.paths import HIDE, READ, WRITE, joined
+from sandboxd.review.importers.settings import Settings
 
 NAME = "Codex"
 _MODES = {"read-only": ":read-only", "workspace-write": ":workspace", "danger-full-access": ":danger-full-access"}

@@ -10,9 +10,9 @@ import tomli_w
 from sandboxd.policy import environment, hosts, load, schema
 from sandboxd.policy.entries import Places
 from sandboxd.policy.hosts import Pattern
-from sandboxd.policy.importers.notes import Notes
-from sandboxd.policy.importers.paths import Paths
 from sandboxd.policy.network import network_rules
+from sandboxd.review.importers.notes import Notes
+from sandboxd.review.importers.paths import Paths
 from sandboxd_client._errors import PolicyError
 
 _LOOPBACK = [Pattern.parse(text) for text in ("localhost", "127.0.0.1", "::1")]

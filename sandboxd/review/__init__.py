@@ -1,0 +1,1 @@
+"""Compares, checks and imports policies. Nothing here takes part in enforcing one."""
