@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import os
+import re
 import tempfile
 import time
 from collections import Counter
@@ -27,12 +28,13 @@ class Rig:
     def __init__(self, root, state):
         self.root, self.state = root, state
         self.client = Client()
+        (root / "work").mkdir()  # not beside HOME, where each new name would make every sandbox plan again
         self.ws = self.workspace()
         self.strangers = set(psutil.Process().children())
         self._outages = []
 
     def workspace(self):
-        return Path(tempfile.mkdtemp(dir=self.root))
+        return Path(tempfile.mkdtemp(dir=self.root / "work"))
 
     def sandbox(self, **options):
         return self.client.sandbox(**{"workspace": self.workspace()} | options)
@@ -87,14 +89,15 @@ class Rig:
 
     def _count(self, daemon):
         counts = Counter(f"process {process.name()}" for process in self.processes())
-        counts["descriptors"] = daemon.num_fds()
+        for fd in Path(f"/proc/{daemon.pid}/fd").iterdir():
+            counts["descriptor " + re.sub(r"[0-9a-f]{8,}|\d+", "N", os.readlink(fd))] += 1
         counts["inotify watches"] = sum(
             info.read_text().count("inotify wd") for info in Path(f"/proc/{daemon.pid}/fdinfo").iterdir()
         )
         counts["mounts"] = Path(f"/proc/{daemon.pid}/mountinfo").read_text().count(str(self.root))
         counts["sandboxes"] = len(self.client.sandboxes())
         counts["sandbox folders"] = len(list(self.state.glob("sandboxes/*")))
-        counts["temp files"] = len([*self.state.glob("uploads/*"), *self.root.glob("*/.*")])
+        counts["temp files"] = len([*self.state.glob("uploads/*"), *self.root.glob("work/*/.*")])
         return counts
 
     def cgroups(self):
