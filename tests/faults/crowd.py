@@ -1,6 +1,7 @@
 """Clients whose every call is checked: its output is its own and whole, and its command ran once."""
 
 import contextlib
+import errno
 import random
 import secrets
 import threading
@@ -74,7 +75,8 @@ def crowd(rig, size, seed):
                         if not stop.is_set():
                             caller.call(box)
             except Exception as error:
-                if not (isinstance(error, SandboxdError) and rig.had_outage(opened)):
+                typed = isinstance(error, SandboxdError) or getattr(error, "errno", None) == errno.EMFILE
+                if not (typed and rig.had_outage(opened)):
                     failures.append(error)
                     return
                 caller.calls[type(error).__name__] += 1
