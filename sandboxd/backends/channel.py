@@ -70,7 +70,13 @@ class Channel:
 
     async def request(self, request: tuple[Any, ...], fds: Sequence[int] = ()) -> Reply:
         self.send(request, fds)
-        if (reply := await self.expect()) is None:
+        try:
+            reply = await (waiting := self.expect())
+        except asyncio.CancelledError:
+            if not waiting.cancelled() and (late := waiting.result()):  # it came just before the cancel
+                close_all(late.fds)
+            raise
+        if reply is None:
             raise ChannelClosedError
         return reply
 

@@ -36,9 +36,9 @@ def soak(seconds, clients, seed):
                     if time.monotonic() > end:
                         break
             calls += tally
-            rig.check(before)
             sizes.append(rig.daemon.memory_info().rss >> 20)
-            print(f"round {number}: {tally.total():,} calls; nothing left over; daemon at {sizes[-1]} MiB", flush=True)
+            print(f"round {number}: {tally.total():,} calls; daemon at {sizes[-1]} MiB", flush=True)
+            rig.check(before)
     errors = Counter({name: calls.pop(name) for name in list(calls) if name.endswith("Error")})
     _show("checked calls", calls)
     _show("typed errors, all while the daemon was dead or out of descriptors", errors)
