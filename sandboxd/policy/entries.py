@@ -134,7 +134,10 @@ def _names(layer: Layer, access: Access, text: str, places: Places, disk: Disk) 
             "Spaces, backslashes and $VARIABLES are taken literally"
         )
     if access is Access.HIDE and is_glob(text):
-        return globs.expand(disk, *places.split(text)) + ([literal] if exists else [])
+        try:
+            return globs.expand(disk, *places.split(text)) + ([literal] if exists else [])
+        except OSError as error:
+            raise PolicyError(f"cannot use {layer.origin}: cannot expand {text!r:.100}: {error.strerror}") from None
     if not exists and ("*" in text or "?" in text):
         raise PolicyError(f"cannot use {layer.origin}: filesystem.{access.value} has {text!r}; only hide takes globs")
     return [literal]
