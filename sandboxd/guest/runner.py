@@ -25,7 +25,6 @@ class Runner:
             os.setsid()  # the daemon knows the command's orphans by this session
         self._connection, self._adopts = connection, adopts
         self._wakeup = signals.wakeup()
-        self._null = os.open(os.devnull, os.O_RDWR)
 
     def serve(self) -> None:
         while True:
@@ -65,7 +64,7 @@ class Runner:
         options |= {"start_new_session": True} if self._adopts or tty is not None else {"process_group": 0}
         if not self._adopts:
             env[protocol.MARK] += b".%d" % os.getpid()
-        options.update(stdin=fds[0] if has_stdin else self._null, stdout=fds[-2], stderr=fds[-1])
+        options.update(stdin=fds[0] if has_stdin else subprocess.DEVNULL, stdout=fds[-2], stderr=fds[-1])
         if tty is not None:
             options["preexec_fn"] = lambda: fcntl.ioctl(tty, termios.TIOCSCTTY, 0)
         try:
