@@ -17,6 +17,10 @@ class Outcome:
     torn: list[str] = field(default_factory=list)
     """The lines that a crash cut short. They are no fault."""
 
+    @property
+    def is_empty(self) -> bool:
+        return not (self.records or self.problems or self.torn)
+
 
 def verify(folder: str, head: str | None = None, start: str | None = None) -> Outcome:
     """`head` is a hash that must be in the chain. `start` is the last hash of the files that were archived."""

@@ -55,7 +55,7 @@ def verify(arguments: argparse.Namespace) -> int:
     head, start = _hash(arguments.head, "--head"), _hash(arguments.start, "--start")
     folder = log_folder(arguments.dir)
     outcome = verify_chain(folder, head, start)
-    if not (outcome.records or outcome.problems or outcome.torn):  # the wrong folder, or all of the log is gone
+    if outcome.is_empty:  # the wrong folder, or all of the log is gone
         raise InvalidRequestError(f"cannot verify the audit log in {folder}: it has no records")
     if arguments.format == "json":
         print(json.dumps({"ok": not outcome.problems, **dataclasses.asdict(outcome)}))

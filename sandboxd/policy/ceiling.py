@@ -22,7 +22,7 @@ from sandboxd.policy.schema import Limits, Mode
 from sandboxd_client._errors import PolicyError, RefusedError
 
 _RANK: dict[Mode, int] = {"untrusted": 0, "read-only": 1, "workspace-write": 2, "full-access": 3}
-# How much of the host's files each gives. A ceiling's private /tmp does not forbid reading the host's.
+# A ceiling's private /tmp does not forbid reading the host's.
 _ALLOWS = GIVES | {Access.TEMP: 1}
 _EVERY_ADDRESS = [hosts.parse_range("0.0.0.0/0"), hosts.parse_range("::/0")]
 

@@ -45,7 +45,7 @@ def _trail(folder: str, digest: str) -> dict[str, Any]:
             row = denials.setdefault(tuple(row.values()), row | {"count": 0})
             row |= {"count": row["count"] + 1, "last": record["time"]}
     outcome = verify(folder)
-    if not (outcome.records or outcome.problems or outcome.torn):
+    if outcome.is_empty:
         raise InvalidRequestError(f"cannot report on the audit log in {folder}: it has no records")
     rows = sorted(denials.values(), key=lambda row: (not row["this_policy"], -row["count"]))
     return {
