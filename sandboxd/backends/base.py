@@ -39,6 +39,7 @@ class UnenforceableRule(NamedTuple):
     origin: str
     key: str
     entry: str | None = None
+    error: type[PolicyError] = PolicyError
 
 
 class UnavailableError(SetupError):

@@ -9,6 +9,7 @@ import asyncio
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from typing import NamedTuple
 
 from sandboxd.backends.base import Plan, Stores
 from sandboxd.guard import quarantine
@@ -28,6 +29,15 @@ from sandboxd_api.types import Denial
 
 SAVE_SECONDS = 1.0  # a file that is back this soon after the host removed it was being saved by an editor
 MAX_ROUNDS = 20  # of removing intruders in one look; past that, a command is fighting us
+
+
+class Scan(NamedTuple):
+    protection: Protection
+    disk: WatchedSnapshot
+    """The protection's own."""
+
+    def copy(self, *on_change: Callable[[], None]) -> "Scan":
+        return Scan(replace(self.protection, disk=(disk := self.disk.copy(*on_change))), disk)
 
 
 class Guard:
@@ -65,18 +75,8 @@ class Guard:
         self._loop = asyncio.get_running_loop()
 
     def is_stale(self, thorough: bool) -> bool:
-        """Whether anything that the protection rests on has changed.
-
-        `thorough` also counts the names that are only shown, and polls folders where inotify misses changes, such as
-        NFS. Needed before a command, not after one.
-        """
-        self._watcher.drain()
-        disks = (self._disk, self._disk.listings()) if thorough else (self._disk,)
-        for disk in disks:
-            disk.poll_contents()
-            if thorough or self._watcher.polls:
-                disk.poll_names()
-        return any(disk.changed for disk in disks)
+        """Whether anything that the protection rests on has changed. `thorough` is needed only before a command."""
+        return self._disk.is_stale(thorough)
 
     def notice(self, paths: set[str]) -> None:
         """For changes that inotify does not tell of, such as a private copy's mount that has gone."""
@@ -98,8 +98,22 @@ class Guard:
         self._resolved = resolved
         self._disk.changed |= changes_paths
 
-    def rescan(self, live: bool) -> Plan:
+    def lend(self) -> Scan:
+        """A copy of the scan, which the caller releases."""
+        assert self.protection
+        return Scan(self.protection, self._disk).copy()
+
+    def borrow(self, scan: Scan | None) -> Protection | None:
+        """Takes another guard's scan for our first, if it still holds. Without the observer, a scan also sets trust."""
+        if not self._is_observed or not scan or scan.disk.is_stale():
+            return None
+        protection, self._next = scan.copy(self.stirred.set, self.view_stirred.set)
+        return protection
+
+    def rescan(self, live: bool, borrowed: Protection | None = None) -> Plan:
         """Returns the plan that fits the disk now. It blocks, so it runs on a thread; `finish_rescan` must follow."""
+        if borrowed:
+            return self._commit_scan(borrowed)
         plan, self._next = self._rescan(live)
         return plan
 

@@ -28,6 +28,9 @@ class Watcher:
     def add(self, disk: "WatchedSnapshot", path: str, events: int) -> int | None:
         return None
 
+    def share(self, disk: "WatchedSnapshot", watches: dict[str, int]) -> None:
+        """Tells `disk` too of the events of watches that another has added."""
+
     def remove(self, disk: "WatchedSnapshot", watches: dict[str, int]) -> None:
         pass
 
@@ -66,6 +69,11 @@ class Inotify(Watcher):
                 raise
             self._watchers.setdefault(watch, set()).add((disk, path))
         return watch
+
+    def share(self, disk: "WatchedSnapshot", watches: dict[str, int]) -> None:
+        with self._lock:
+            for path, watch in watches.items():
+                self._watchers[watch].add((disk, path))
 
     def remove(self, disk: "WatchedSnapshot", watches: dict[str, int]) -> None:
         with self._lock:
@@ -111,9 +119,16 @@ class Inotify(Watcher):
         self._inotify.close()
 
 
+def _ignore() -> None:
+    pass
+
+
 class WatchedSnapshot(FsSnapshot):
     def __init__(
-        self, watcher: Watcher, on_change: Callable[[], None], on_view_change: Callable[[], None] | None = None
+        self,
+        watcher: Watcher,
+        on_change: Callable[[], None] = _ignore,
+        on_view_change: Callable[[], None] | None = None,
     ) -> None:
         """With `on_view_change`, the `listings` are a snapshot of their own, which calls that."""
         super().__init__()
@@ -134,6 +149,27 @@ class WatchedSnapshot(FsSnapshot):
 
     def listings(self) -> "WatchedSnapshot":
         return self._listings or self
+
+    def copy(
+        self, on_change: Callable[[], None] = _ignore, on_view_change: Callable[[], None] = _ignore
+    ) -> "WatchedSnapshot":
+        """Another that has seen the same, and watches it too. Call this on the event loop, so that no event is lost."""
+        twin = WatchedSnapshot(self._watcher, on_change, on_view_change)
+        for ours, theirs in (self, twin), (self.listings(), twin.listings()):
+            vars(theirs).update({name: seen.copy() for name, seen in vars(ours).items() if type(seen) in (dict, set)})
+            theirs.changed, theirs.left_out, theirs._listed = ours.changed, ours.left_out, {}
+            self._watcher.share(theirs, theirs._watches)
+        return twin
+
+    def is_stale(self, thorough: bool = True) -> bool:
+        """`thorough` also counts the `listings`, and polls folders where inotify misses changes, such as NFS."""
+        self._watcher.drain()
+        disks = (self, self._listings) if thorough and self._listings else (self,)
+        for disk in disks:
+            disk._poll_contents()
+            if thorough or self._watcher.polls:
+                disk._poll_names()
+        return any(disk.changed for disk in disks)
 
     def entering(self, folder: str) -> None:
         if folder in self._watches or folder in self._polled:
@@ -182,7 +218,7 @@ class WatchedSnapshot(FsSnapshot):
         self.replaced.update(replaced)
         self._on_change()
 
-    def poll_contents(self) -> None:
+    def _poll_contents(self) -> None:
         """inotify says nothing of a write through a hard link in another folder."""
         if self._unwatched is None:
             self._unwatched = [
@@ -193,7 +229,7 @@ class WatchedSnapshot(FsSnapshot):
         if any(stamp(path) != before for path, before in self._unwatched):
             self.changed = True
 
-    def poll_names(self) -> None:
+    def _poll_names(self) -> None:
         """Nor does it tell of changes that another machine makes to a shared folder."""
         moved = {folder: now for folder, before in self._polled.items() if (now := stamp(folder)) != before}
         if moved:
@@ -205,7 +241,9 @@ class WatchedSnapshot(FsSnapshot):
                     self.replaced.add(path)
 
     def release(self) -> None:
+        """From now on it counts as changed, since it hears of nothing."""
         self._watcher.remove(self, self._watches)
+        self.changed = True
         self._watches, self._on_move_away = {}, self._on_change  # which also ends a cycle of references
         if self._listings:
             self._listings.release()

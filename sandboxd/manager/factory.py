@@ -10,13 +10,12 @@ from typing import Any
 from sandboxd.audit.recorder import Claims
 from sandboxd.backends import choice
 from sandboxd.backends.base import Backend, UnavailableError
-from sandboxd.hostfs.snapshot import FsSnapshot
 from sandboxd.manager import doctor
 from sandboxd.manager.ceilings import Ceilings
-from sandboxd.manager.spare import Request, Spare
-from sandboxd.policy.ceiling import resolve_under
+from sandboxd.manager.planner import Planned, Planner, Request
+from sandboxd.manager.spare import Spare
 from sandboxd.policy.load import Layer, load
-from sandboxd.policy.resolve import Caller, DaemonInstall, ResolvedPolicy
+from sandboxd.policy.resolve import Caller, DaemonInstall
 from sandboxd.sandbox.sandbox import Sandbox
 from sandboxd.sandbox.services import DaemonServices
 from sandboxd_api.errors import SetupError
@@ -42,6 +41,7 @@ class Factory:
         self._auto: str | None = None
         self._passed_over: list[str] = []
         """Why `auto` is not an earlier choice."""
+        self._planner = Planner(host, services.watcher)
         self._last: Request | None = None
         self._repeated: tuple[Sandbox, Sequence[Layer]] | None = None
         """The latest sandbox, if the one before it had the same request."""
@@ -55,11 +55,11 @@ class Factory:
         request = Request.of(policy, caller, self._ceilings_of(caller.name).current())
         sandbox = await self._take_spare(request) if self._spare and self._spare.request == request else None
         if not sandbox:
-            resolved = await self._resolve(layers, request, FsSnapshot())
+            planned = await self._planner.plan(layers, request)
             # It holds this workspace's caches, or else the one place that this request's spare will need.
-            if self._spare and (self._spare.workspace == resolved.places.workspace or request == self._last):
+            if self._spare and (self._spare.workspace == planned.resolved.places.workspace or request == self._last):
                 await self._take_spare(None)
-            sandbox = await self._open(resolved, request, claims)
+            sandbox = await self._open(planned, claims)
         try:
             sandbox.recorder.announce(claims)
         except SetupError:
@@ -76,11 +76,12 @@ class Factory:
         if not Spare.can_follow(sandbox):
             return sandbox.close()
         build = functools.partial(self._build_ahead, self._repeated[1], self._last)
-        self._spare = Spare(self._last, sandbox, self._services.watcher, build)
+        self._spare = Spare(self._last, sandbox, self._planner, build)
         return None
 
     async def expire(self) -> None:
-        if self._spare and self._spare.is_old():
+        self._planner.expire()
+        if self._spare and self._spare.is_outdated():
             await self._take_spare(None)
 
     async def diagnose(self, name: str = "auto") -> list[doctor.Check]:
@@ -98,25 +99,25 @@ class Factory:
         await self._take_spare(None)
         for backend in self._backends.values():
             await backend.close()
+        self._planner.close()
 
     async def _take_spare(self, request: Request | None) -> Sandbox | None:
         spare, self._spare = self._spare, None
         return await spare.take(request) if spare else None
 
-    async def _resolve(self, layers: Sequence[Layer], request: Request, disk: FsSnapshot) -> ResolvedPolicy:
-        return await asyncio.to_thread(resolve_under, request.ceilings, layers, request.caller, self._host, disk)
-
-    async def _build_ahead(self, layers: Sequence[Layer], request: Request, disk: FsSnapshot) -> Sandbox:
-        sandbox = await self._open(await self._resolve(layers, request, disk), request, claims=None)
+    async def _build_ahead(self, layers: Sequence[Layer], request: Request) -> tuple[Planned, Sandbox]:
+        sandbox = await self._open(planned := await self._planner.plan(layers, request), claims=None)
         await sandbox.runners.warm_up()
         self._prepare(sandbox)  # in case this one is dropped
-        return sandbox
+        return planned, sandbox
 
-    async def _open(self, resolved: ResolvedPolicy, request: Request, claims: Claims | None) -> Sandbox:
+    async def _open(self, planned: Planned, claims: Claims | None) -> Sandbox:
+        resolved, request = planned.resolved, planned.request
         if (backend := self._backend(name := await self._choose(resolved.policy.backend))).needs_canaries:
             await self._vet(name)
         services = replace(self._services, ceilings=self._ceilings_of(owner := request.caller.name))
-        sandbox = await Sandbox.open(resolved, backend, services, owner, request.ceilings, claims=claims)
+        sandbox = await Sandbox.open(resolved, backend, services, owner, request.ceilings, planned.scan, claims=claims)
+        self._planner.remember_scan(planned, sandbox.guard)
         sandbox.at_close(lambda: self._on_closed(sandbox))
         return sandbox
 

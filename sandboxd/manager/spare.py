@@ -5,93 +5,51 @@ It has run nothing, and is dropped if the request differs, or anything on the di
 
 import asyncio
 import contextlib
-import os
-import select
-import time
 from collections.abc import Awaitable, Callable
-from typing import NamedTuple
 
-from sandboxd.hostfs.snapshot import FsSnapshot
-from sandboxd.hostfs.watch import WatchedSnapshot, Watcher
-from sandboxd.policy.environment import is_glob
-from sandboxd.policy.load import Layer, Policy
-from sandboxd.policy.resolve import Caller
+from sandboxd.manager.planner import Planned, Planner, Request, is_repeatable
 from sandboxd.sandbox.sandbox import Sandbox
 from sandboxd_api.errors import SandboxdError
 
-KEEP_SECONDS = 120  # longer than a model thinks between two calls. A spare keeps the workspace's disk mounted
 PAUSE_SECONDS = 0.005  # for the last result to get out before the work starts
 
-_Build = Callable[[FsSnapshot], Awaitable[Sandbox]]
-
-
-class Request(NamedTuple):
-    """With the disk, all that a sandbox is made from."""
-
-    layers: tuple[Layer, ...]
-    caller: Caller
-    ceilings: tuple[Policy, ...]
-
-    @classmethod
-    def of(cls, policy: Policy, caller: Caller, ceilings: tuple[Policy, ...]) -> "Request":
-        return cls(tuple(layer for layer in policy.layers if not layer.builtin), caller, ceilings)
+_Build = Callable[[], Awaitable[tuple[Planned, Sandbox]]]
 
 
 class Spare:
-    def __init__(self, request: Request, last: Sandbox, watcher: Watcher, build: _Build) -> None:
+    def __init__(self, request: Request, last: Sandbox, planner: Planner, build: _Build) -> None:
         """`last` is closed first, so that the spare gets its caches."""
-        self.request, self.workspace = request, last.resolved.places.workspace
-        self._disk, self._made = WatchedSnapshot(watcher, lambda: None), time.monotonic()
-        self._mounts = os.open("/proc/self/mountinfo", os.O_RDONLY)
+        self.request, self.workspace, self._planner = request, last.resolved.places.workspace, planner
         self._building = asyncio.create_task(self._build(last.close(PAUSE_SECONDS), build))
 
     @staticmethod
     def can_follow(sandbox: Sandbox) -> bool:
-        """A stage starts at a known time, a published port is the host's, and a glob or `protect` rests on the tree.
-
-        A secret is read when its sandbox is asked for.
-        """
+        """A stage starts at a known time, and a published port is the host's."""
         resolved = sandbox.resolved
-        texts = resolved.policy.all(lambda content: content.filesystem.hide + content.filesystem.read)
-        has_glob = resolved.added_names.origins or any(is_glob(text) for _, text in texts)
-        simple = not (
-            resolved.stage or resolved.network.publish or sandbox.owner or has_glob or resolved.network.inspected
-        )
         return (
-            simple
-            and not sandbox.checkpoints.history
+            is_repeatable(resolved)
+            and not (resolved.stage or resolved.network.publish or sandbox.owner or sandbox.checkpoints.history)
             and sandbox.backend.name == "bubblewrap"
             and not (sandbox.has_processes or sandbox.close_task)
         )
 
-    def is_old(self) -> bool:
-        return time.monotonic() - self._made > KEEP_SECONDS
+    def is_outdated(self) -> bool:
+        built = self._building.done() and self._building.result()
+        return bool(built and not self._planner.is_current(built[0]))
 
     async def take(self, request: Request | None) -> Sandbox | None:
         """The sandbox, if it is just what this request would get now. Otherwise it is closed."""
-        try:
-            sandbox = await self._building
-            # Its policy's files were read again when it was built.
-            fits = sandbox and request and Request.of(sandbox.resolved.policy, *self.request[1:]) == request
-            if sandbox and fits and not sandbox.close_task and not self._is_stale(sandbox):
+        if not (built := await self._building):
+            return None
+        planned, sandbox = built
+        if planned.request == request and self._planner.is_current(planned):
+            if not sandbox.close_task and not sandbox.guard.is_stale(thorough=True):
                 return sandbox
-        finally:
-            self._disk.release()
-            os.close(self._mounts)
-        if sandbox:
-            await sandbox.close()
+        await sandbox.close()
         return None
 
-    async def _build(self, closing: Awaitable[None], build: _Build) -> Sandbox | None:
+    async def _build(self, closing: Awaitable[None], build: _Build) -> tuple[Planned, Sandbox] | None:
         await closing
         with contextlib.suppress(SandboxdError, OSError):  # the caller's own attempt will meet it again
-            return await build(self._disk)
+            return await build()
         return None
-
-    def _is_stale(self, sandbox: Sandbox) -> bool:
-        (mounts := select.poll()).register(self._mounts, select.POLLPRI)  # set once the host has mounted anything
-        if sandbox.guard.is_stale(thorough=True) or mounts.poll(0):
-            return True
-        self._disk.poll_contents()
-        self._disk.poll_names()
-        return self._disk.changed

@@ -17,7 +17,7 @@ from sandboxd.backends.features import Feature
 from sandboxd.denials import inference
 from sandboxd.denials.router import DenialRouter
 from sandboxd.guard.broker import Broker
-from sandboxd.guard.guard import Guard
+from sandboxd.guard.guard import Guard, Scan
 from sandboxd.guard.guarded import GuardedPaths
 from sandboxd.guard.journal import Journal
 from sandboxd.hostfs import removal
@@ -40,7 +40,6 @@ from sandboxd.sandbox.services import DaemonServices
 from sandboxd.sandbox.supervisor import Supervisor, on_own_thread
 from sandboxd.staging.stage import Stage
 from sandboxd.undo.log import Index
-from sandboxd_api.errors import PolicyError
 from sandboxd_api.types import Denial
 
 Role = Literal["command", "job", "file"]
@@ -103,10 +102,14 @@ class Sandbox:
         services: DaemonServices,
         owner: str | None = None,
         ceilings: tuple[Policy, ...] = (),
+        scan: Scan | None = None,
         *,
         claims: Claims | None,
     ) -> Self:
-        """The steps of a launch, in order; closing undoes them in reverse. A spare has no `claims` or record yet."""
+        """The steps of a launch, in order; closing undoes them in reverse. A spare has no `claims` or record yet.
+
+        `scan` is that of an earlier sandbox with this very policy.
+        """
         name = secrets.token_hex(8)
         supervisor, folder = Supervisor(name), child(services.locations.sandboxes, name)
         recorder = AuditRecorder(services.audit, name, owner)
@@ -142,7 +145,7 @@ class Sandbox:
                 resolved, services.watcher, journal, backend.plan, stores, services.held, reporter.observe, observes
             )
             stack.callback(guard.close)
-            plan = await on_own_thread(guard.rescan, False)
+            plan = await on_own_thread(guard.rescan, False, guard.borrow(scan))
             guard.finish_rescan()
             stack.push_async_callback(on_own_thread, services.provenance.release, name)
             broker = await on_own_thread(_broker, name, plan, services, observes)
@@ -301,7 +304,7 @@ async def _launch(
 ) -> GuestHandle[Any]:
     """A stage is an overlay where one can be mounted, and otherwise a copy."""
     for refusal in backend.refusals(plan.resolved, plan.protection):
-        raise PolicyError(f"{refusal.reason}. {refusal.fix}")
+        raise refusal.error(f"{refusal.reason}. {refusal.fix}")
     backend.check_named(plan)
     if stage and not stage.wants_copy() and Feature.STAGE not in backend.exceptions:
         with contextlib.suppress(StageError):
