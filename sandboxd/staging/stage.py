@@ -1,5 +1,6 @@
 """One sandbox's stage, as the daemon sees it. Each step runs in a worker process, one step at a time."""
 
+import contextlib
 import dataclasses
 import os
 import time
@@ -24,7 +25,7 @@ class Stage:
         self._started = time.time_ns()
         self.stores = {root: child(folder, str(number)) for number, root in enumerate(resolved.staged)}
         """For each staged folder; the workspace is the first."""
-        self.copied = False
+        self.copied = self._may_have_applied = False
 
     def wants_copy(self) -> bool:
         """An unprivileged overlay cannot take over files of another owner or group.
@@ -41,10 +42,13 @@ class Stage:
 
     async def diff(self, out: BinaryIO) -> list[Denial]:
         """Writes the patch. Returns a denial for each change that is left out as protected."""
+        if self._is_untouched():
+            return []
         return await workers.run(self._work().diff, out, seconds=COMPARE_SECONDS, action="compare the stage")
 
     async def prepare(self) -> Prepared:
         """The first half of an apply, which may be cancelled."""
+        self._may_have_applied = True
         return await workers.run(self._work().prepare, seconds=COMPARE_SECONDS, action="compare the stage")
 
     async def commit(self) -> None:
@@ -55,6 +59,12 @@ class Stage:
         """Finishes an apply that failed partway, if there is one. It must not be cancelled."""
         if ApplyJournal(self._folder).is_committed():
             await workers.run(self._work().finish, seconds=WRITE_SECONDS, action="apply the stage")
+
+    def _is_untouched(self) -> bool:
+        """After an apply, an empty layer may stand for a removal."""
+        with contextlib.suppress(OSError), os.scandir(child(self._folder, "0/upper")) as names:
+            return not (self.copied or self._may_have_applied or next(names, None))
+        return False
 
     def _work(self) -> StageWork:
         without_functions = dataclasses.replace(self.resolved, grant_checks=())
