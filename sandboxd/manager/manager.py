@@ -36,7 +36,7 @@ from sandboxd.policy.load import Layer
 from sandboxd.policy.resolve import Caller
 from sandboxd.sandbox.sandbox import Sandbox
 from sandboxd.sandbox.services import DaemonServices
-from sandboxd_api.errors import DaemonUnavailableError, LimitError, SandboxNotFoundError, SetupError
+from sandboxd_api.errors import DaemonUnavailableError, LimitError, SandboxLostError, SandboxNotFoundError, SetupError
 from sandboxd_api.locations import Locations
 from sandboxd_api.types import Result
 from sandboxd_api.version import VERSION
@@ -46,7 +46,7 @@ DESCRIPTORS_EACH, OWN_DESCRIPTORS = 14, 64  # for each idle sandbox; for the dae
 MAX_CALLS = 256  # at once, in one sandbox
 IDLE_SECONDS = 3600.0
 BUSY_IDLE_FACTOR = 24  # a sandbox with live processes, such as a dev server, waits this much longer
-MAX_REMEMBERED_LOSSES = 64  # so that a later call hears why its sandbox is gone
+MAX_REMEMBERED_LOSSES = 1024  # so that a later call hears why its sandbox is gone
 
 _MACOS_OPEN_MAX = 10240
 _T = TypeVar("_T")
@@ -91,7 +91,8 @@ class SandboxManager:
         )
         self.last_used = time.monotonic()
         self._sandboxes: dict[str, Sandbox] = {}
-        self._lost: dict[str, Sandbox] = {}
+        self._lost: dict[str, tuple[str | None, str]] = {}
+        """The owner of each sandbox that was aborted, and the reason."""
         self._leased: set[str] = set()
         self._tasks: set[asyncio.Task[Any]] = set()
         self._opening: list[str | None] = []
@@ -153,8 +154,9 @@ class SandboxManager:
 
     def find(self, sandbox_id: str, caller: str | None, uncounted: bool = False) -> Sandbox:
         """To a remote caller, another's sandbox does not exist. An `uncounted` call is taken even past MAX_CALLS."""
-        sandbox = self._sandboxes.get(sandbox_id) or self._lost.get(sandbox_id)
-        if not sandbox or caller not in (None, sandbox.owner):
+        if (lost := self._lost.get(sandbox_id)) and caller in (None, lost[0]):
+            raise SandboxLostError(f"the sandbox {sandbox_id} was closed: {lost[1]}")
+        if not (sandbox := self._sandboxes.get(sandbox_id)) or caller not in (None, sandbox.owner):
             raise SandboxNotFoundError(f"there is no sandbox {sandbox_id[:64]!r}: it was closed, or it expired")
         sandbox.raise_if_closed()
         if sandbox.calls >= MAX_CALLS and not uncounted:
@@ -235,7 +237,7 @@ class SandboxManager:
         if sandbox.checkpoints.history and not self._closed:
             self.spawn(self.undo.prune())
         if sandbox.abort_reason:
-            self._lost[sandbox.id] = sandbox
+            self._lost[sandbox.id] = sandbox.owner, sandbox.abort_reason
             if len(self._lost) > MAX_REMEMBERED_LOSSES:
                 del self._lost[next(iter(self._lost))]
 
