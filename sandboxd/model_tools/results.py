@@ -1,5 +1,6 @@
 """Puts what happened into words for a model."""
 
+import contextlib
 import dataclasses
 import errno
 import itertools
@@ -15,7 +16,7 @@ from sandboxd_api.types import Denial, ToolResult
 
 SHOWN_BYTES = 30_000  # about 8,000 tokens
 SAVED_BYTES = 16 << 20  # of one output, head and tail
-SAVED_FILES = 8  # then their names are used again, since /tmp is memory
+SAVED_FILES = 8  # then the oldest is removed, since /tmp is memory
 
 _ESCAPES = re.compile(r"\x1b(?:\[[0-?]{0,64}[ -/]{0,8}[@-~]|\][^\x07\x1b]{0,2048}(?:\x07|\x1b\\)|[=>])")
 
@@ -58,7 +59,7 @@ class Overflow:
 
     def __init__(self, sandbox: Sandbox, scratch: Scratch) -> None:
         self._sandbox, self._scratch = sandbox, scratch
-        self._names = itertools.cycle(f"sandboxd-output-{number}.txt" for number in range(1, SAVED_FILES + 1))
+        self._numbers, self._saved = itertools.count(1), list[bytes]()
         self._shown = min(SHOWN_BYTES, sandbox.resolved.limits.output or SHOWN_BYTES)
 
     async def fit(self, output: bytes, omitted: int = 0, spool: Spool | None = None) -> str:
@@ -72,10 +73,21 @@ class Overflow:
         try:
             if spool and spool.failure:
                 raise spool.failure
-            await files.replace(self._sandbox, os.fsencode(path := self._scratch.path(next(self._names))), kept)
+            path = await self._save(kept)
             saved = f"Its first and last {len(kept) // 2:,} bytes are" if len(kept) < total else "All of it is"
             saved = f"{saved} in {path} (use read or grep on it)"
         except OSError as error:
             saved = f"It could not be saved: {error.strerror}"
         cut = total - len(head) - len(tail)
         return f"{plain(head)}\n[... {cut:,} bytes of output cut here. {saved} ...]\n{plain(tail)}"
+
+    async def _save(self, content: bytes | Spool) -> str:
+        """No name is used twice, so that no result can lead to another's output."""
+        path = self._scratch.path(f"sandboxd-output-{next(self._numbers)}.txt")
+        await files.replace(self._sandbox, os.fsencode(path), content)
+        self._saved.append(os.fsencode(path))
+        if len(self._saved) > SAVED_FILES:
+            with contextlib.suppress(OSError):
+                async with files.opened(self._sandbox, self._saved.pop(0), os.O_RDONLY | os.O_NOFOLLOW, unlink=True):
+                    pass
+        return path

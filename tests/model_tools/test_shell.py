@@ -167,3 +167,10 @@ def test_a_restart_needs_no_command(ok):
     ok("bash", command="export A=1")
     assert "restarted" in ok("bash", restart=True)
     assert ok("bash", command="echo ${A-unset}") == "unset\n"
+
+
+def test_no_result_leads_to_another_calls_saved_output(ok):
+    texts = [ok("bash", command=f"yes call-{number} | head -9999") for number in range(10)]
+    paths = map(saved_file, texts)
+    found = [ok("bash", command=f"head -1 {path} 2>/dev/null || echo gone").strip() for path in paths]
+    assert found == ["gone", "gone", *(f"call-{number}" for number in range(2, 10))]
