@@ -50,8 +50,8 @@ def answer(
         found = _of_socket(resolved, protection, _absolute(target, resolved))
     else:
         found = _of_connection(resolved, target)
-    narrower = found.grant and not re.search(r":80$|http://", target) and for_https_only(found.grant)
-    return found._replace(grant=resolved.offers(found.grant) or resolved.offers(narrower or None))
+    narrower = for_https_only(found.grant, target)
+    return found._replace(grant=resolved.offers(found.grant) or resolved.offers(narrower))
 
 
 def _absolute(text: str, resolved: ResolvedPolicy) -> str:

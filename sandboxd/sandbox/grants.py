@@ -36,8 +36,7 @@ class GrantFilter:
     async def _checked(self, denial: Denial) -> Denial:
         if not denial.grant or await self.allows(denial.grant):
             return denial
-        is_plain = denial.target.endswith(":80") or " http://" in denial.target
-        if not is_plain and (narrower := for_https_only(denial.grant)) and await self.allows(narrower):
+        if (narrower := for_https_only(denial.grant, denial.target)) and await self.allows(narrower):
             return replace(denial, grant=narrower)
         return replace(denial, grant=None, advice=REFUSED)
 

@@ -124,8 +124,10 @@ class NetworkRules:
         return sorted(port for port in named if self.decide(host, port).allowed)
 
 
-def for_https_only(grant: dict[str, Any]) -> dict[str, Any] | None:
-    """The same grant of a host, less port 80, which a ceiling may leave out."""
+def for_https_only(grant: dict[str, Any] | None, target: str) -> dict[str, Any] | None:
+    """The same grant of a host, less port 80, which a ceiling may leave out. None if `target` needs that port."""
+    if not grant or re.search(r"(?i):80\s*\Z|^\s*\S+\s+http://", target):
+        return None
     network = grant.get("network", {})
     for key in network.keys() & {"allow", "http"}:
         if ":" not in (name := next(iter(network[key]))):
