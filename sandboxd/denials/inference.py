@@ -308,7 +308,8 @@ def _blame_write(sign: str, line: str, name: str, protection: Protection, disk: 
     )
     if verdict.allowed and not protection.can_grant_by_name(verdict.rule.path) and not disk.kind(verdict.rule.path):
         if not protection.rules.writable(parent(verdict.rule.path)):
-            why = f"without the observer, a missing path cannot be made: {verdict.rule}"
+            where = "in a stage" if protection.grants_by_name else "without the observer"
+            why = f"{where}, a missing path cannot be made: {verdict.rule}"
             return Denial("write", verdict.path, why, None, False, f"Make {verdict.rule.path} outside the sandbox.")
     verdict = of_folder_change(verdict, protection, disk) if removes else verdict
     if verdict.allowed and sign == "busy":  # a folder that is held in place for what is protected in it
