@@ -9,6 +9,7 @@ from typing import Literal, NamedTuple
 
 from sandboxd.hostfs.paths import ancestors, child, parent, within
 from sandboxd.hostfs.spelling import stored_name
+from sandboxd_api import errors
 
 Kind = Literal["folder", "link", "file", "socket", "pipe", "device"]
 Stamp = tuple[int, ...]
@@ -177,6 +178,13 @@ def read_regular(path: str, limit: int) -> bytes:
         if found.st_size > limit:
             raise OSError(errno.EFBIG, f"it is larger than {limit:,} bytes", path)
         return file.read(found.st_size)
+
+
+def error_for(cause: Exception, usual: type[errors.SandboxdError]) -> type[errors.SandboxdError]:
+    """The class to raise for a file that could not be read. For one that is too large, it is a LimitError too."""
+    capped = errors.PolicyLimitError, errors.RequestLimitError, errors.SetupLimitError
+    is_large = isinstance(cause, OSError) and cause.errno == errno.EFBIG
+    return next((kind for kind in capped if is_large and issubclass(kind, usual)), usual)
 
 
 def default_workspace(disk: FsSnapshot, start: str, home: str) -> str:

@@ -1,6 +1,5 @@
 """Each remote caller's own ceiling and quotas, from the file that `serve --callers` names."""
 
-import errno
 import os
 import re
 import tomllib
@@ -8,9 +7,9 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from sandboxd.hostfs.snapshot import read_regular
+from sandboxd.hostfs.snapshot import error_for, read_regular
 from sandboxd.policy.schema import Size, Text
-from sandboxd_api.errors import InvalidRequestError, RefusedError, RequestLimitError
+from sandboxd_api.errors import InvalidRequestError, RefusedError
 
 OTHERS = "*"
 _NAME = re.compile(r"certificate:\S+|(certificate:\S+ )?token:\S+")
@@ -54,8 +53,7 @@ def _read(path: str) -> dict[str, Terms]:
     try:
         found = _File.model_validate(tomllib.loads(read_regular(path, _MAX_FILE_BYTES).decode("utf-8-sig"))).callers
     except OSError as error:
-        kind = RequestLimitError if error.errno == errno.EFBIG else InvalidRequestError
-        raise kind(f"cannot read {path}: {error.strerror}") from None
+        raise error_for(error, InvalidRequestError)(f"cannot read {path}: {error.strerror}") from None
     except ValidationError as error:
         first = min(error.errors(), key=lambda detail: detail["type"] != "extra_forbidden")
         said = first["msg"].removeprefix("Value error, ")

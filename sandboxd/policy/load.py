@@ -1,6 +1,5 @@
 """Reads policy files and puts their layers in order."""
 
-import errno
 import functools
 import json
 import os
@@ -10,7 +9,7 @@ from dataclasses import dataclass, field
 from importlib import resources
 from typing import Any, NamedTuple, TypeVar
 
-from sandboxd.hostfs.snapshot import read_regular
+from sandboxd.hostfs.snapshot import error_for, read_regular
 from sandboxd.policy import schema
 from sandboxd.policy.schema import Mode, PolicyFile
 from sandboxd_api.errors import PolicyError, PolicyLimitError
@@ -136,8 +135,7 @@ def file_bytes(path: str) -> bytes:
     try:
         return read_regular(path, MAX_FILE_BYTES)
     except OSError as error:
-        kind = PolicyLimitError if error.errno == errno.EFBIG else PolicyError
-        raise kind(f"cannot read the policy {path}: {error.strerror}") from None
+        raise error_for(error, PolicyError)(f"cannot read the policy {path}: {error.strerror}") from None
 
 
 def toml_layer(path: str, content: bytes) -> Layer:

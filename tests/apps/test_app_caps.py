@@ -12,7 +12,8 @@ from sandboxd.apps.wrap.settings import UserSettings
 from sandboxd.audit import records, settings
 from sandboxd.audit.log import AuditLog
 from sandboxd.manager.callers import Callers
-from sandboxd_api.errors import InvalidRequestError, LimitError, RequestLimitError, SetupLimitError
+from sandboxd.review.importers import settings as peer_settings
+from sandboxd_api.errors import InvalidRequestError, LimitError, PolicyLimitError, RequestLimitError, SetupLimitError
 
 
 def read_agent_settings(path):
@@ -26,6 +27,7 @@ def read_agent_settings(path):
         (lambda path: Callers(str(path)), RequestLimitError),
         (lambda path: settings.load([str(path)]), SetupLimitError),
         (read_agent_settings, RequestLimitError),
+        (lambda path: peer_settings.from_json(str(path)), PolicyLimitError),
     ],
 )
 def test_a_settings_file_is_too_large(tmp_path, read, kind):

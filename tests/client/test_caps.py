@@ -1,7 +1,7 @@
 """The caps in docs/api.md, at their value and just past it."""
 
 import pytest
-from scenes import succeeds
+from scenes import succeeds, write
 
 from sandboxd_client import InvalidRequestError, LimitError, PolicyError, SetupError
 
@@ -55,3 +55,9 @@ def test_a_workspace_too_deep_to_copy_or_upload_is_a_limit_error(scene):
 )
 def test_a_policy_past_a_cap_is_a_limit_error_and_a_policy_error(scene, policy, said):
     past_a_cap(PolicyError, said, scene.sandbox, policy=policy)
+
+
+def test_a_secret_past_its_cap_is_a_limit_error_and_a_policy_error(scene):
+    file = write(scene.outside / "token", "x" * ((1 << 14) + 1))
+    policy = {"credentials": {"TOKEN": {"hosts": ["example.com"], "file": str(file)}}}
+    past_a_cap(PolicyError, "16,384 characters", scene.sandbox, policy=policy)

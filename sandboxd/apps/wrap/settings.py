@@ -1,6 +1,5 @@
 """Reads the user's own settings for an agent, on the host."""
 
-import errno
 import glob
 import io
 import json
@@ -17,8 +16,8 @@ import tomli_w
 from sandboxd.apps.wrap import trees
 from sandboxd.apps.wrap.profile import Agent, File
 from sandboxd.apps.wrap.trees import Tree
-from sandboxd.hostfs.snapshot import read_regular
-from sandboxd_api.errors import InvalidRequestError, RequestLimitError
+from sandboxd.hostfs.snapshot import error_for, read_regular
+from sandboxd_api.errors import InvalidRequestError
 
 MAX_FILE_BYTES = 64 << 20  # a .claude.json with years of history has a few megabytes
 TEXT = "text"
@@ -86,8 +85,9 @@ class UserSettings:
             return parse(read_regular(self.sources[name], MAX_FILE_BYTES), self.agent.files[name].format)
         except (OSError, ValueError) as error:
             reason = getattr(error, "strerror", None) or error
-            kind = RequestLimitError if getattr(error, "errno", None) == errno.EFBIG else InvalidRequestError
-            raise kind(f"cannot read the agent's settings in {self.sources[name]}: {reason}") from None
+            raise error_for(error, InvalidRequestError)(
+                f"cannot read the agent's settings in {self.sources[name]}: {reason}"
+            ) from None
 
     def host_path(self, text: str) -> str:
         """Expands ~, `$FOLDER` and `${NAME:-default}` at its start."""

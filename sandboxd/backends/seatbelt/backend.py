@@ -24,7 +24,7 @@ from sandboxd.guest.protocol import MARK
 from sandboxd.policy.paths.rules import GIVES
 from sandboxd.policy.protect import Protection
 from sandboxd.policy.resolve import ResolvedPolicy
-from sandboxd_api.errors import SandboxLostError, SetupError
+from sandboxd_api.errors import PolicyLimitError, SandboxLostError, SetupError
 
 MAX_PATH_BYTES = 1024  # a longer string fails to compile
 MAX_RULES = 2000  # each path is an argument of sandbox-exec, and macOS takes 1 MiB of them
@@ -143,9 +143,8 @@ class Seatbelt(base.Backend[SeatbeltPlan]):
         for number, rule in enumerate(protection.rules):
             if number == MAX_RULES or len(os.fsencode(rule.path)) > MAX_PATH_BYTES:
                 reason = f"cannot enforce {rule}: Seatbelt takes {MAX_RULES:,} paths, of {MAX_PATH_BYTES:,} bytes each"
-                yield UnenforceableRule(
-                    reason, "Name a folder above", rule.origin, f"filesystem.{rule.access.value}", rule.text
-                )
+                key = f"filesystem.{rule.access.value}"
+                yield UnenforceableRule(reason, "Name a folder above", rule.origin, key, rule.text, PolicyLimitError)
 
     async def launch(self, plan: SeatbeltPlan, max_processes: int | None) -> SeatbeltGuest:
         for _, port in plan.resolved.network.publish if plan.resolved.own_network else ():

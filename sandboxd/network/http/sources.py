@@ -6,7 +6,7 @@ import re
 from typing import NamedTuple
 
 from sandboxd.hostfs.paths import parent
-from sandboxd.hostfs.snapshot import FsSnapshot
+from sandboxd.hostfs.snapshot import FsSnapshot, error_for
 from sandboxd.network.http import login
 from sandboxd.policy import environment
 from sandboxd.policy.network import hosts
@@ -15,7 +15,7 @@ from sandboxd.policy.network.http import Credential, parse_pattern
 from sandboxd.policy.resolve import ResolvedPolicy
 from sandboxd.policy.settings import files
 from sandboxd.policy.settings.values import Cleaner
-from sandboxd_api.errors import PolicyError
+from sandboxd_api.errors import PolicyError, PolicyLimitError
 
 MAX_SECRET_CHARACTERS = 1 << 14  # a large JSON web token has half of that
 NETRC = "netrc"
@@ -41,13 +41,15 @@ class Secret(NamedTuple):
 
 def read(credential: Credential, resolved: ResolvedPolicy) -> list[Secret]:
     """At least one. Raises PolicyError, whose text has no part of a secret."""
+    kind: type[Exception] = PolicyError
     try:
         found = _from_file(credential, resolved) if credential.file else [_from_variable(credential.name, resolved)]
         for secret in found:
             if not re.fullmatch(f"[ -~]{{1,{MAX_SECRET_CHARACTERS}}}", secret.value):
+                kind = PolicyLimitError if len(secret.value) > MAX_SECRET_CHARACTERS else kind
                 raise ValueError(f"a secret is one line of ASCII, of 1 to {MAX_SECRET_CHARACTERS:,} characters")
     except OSError as error:
-        reason = error.strerror
+        reason, kind = error.strerror, error_for(error, PolicyError)
     except UnicodeError:
         reason = "it is not UTF-8 text"
     except netrc.NetrcParseError as error:
@@ -57,7 +59,7 @@ def read(credential: Credential, resolved: ResolvedPolicy) -> list[Secret]:
     else:
         return found
     source = credential.file or f"${credential.name}"
-    raise PolicyError(f"cannot read the credential {credential.name} from {source}: {reason}")
+    raise kind(f"cannot read the credential {credential.name} from {source}: {reason}")
 
 
 def is_netrc(name: str) -> bool:

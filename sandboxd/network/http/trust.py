@@ -1,7 +1,6 @@
 """Finds the authorities that the caller trusts, and gives commands those and the sandbox's own."""
 
 import contextlib
-import errno
 import glob
 import os
 import re
@@ -12,10 +11,10 @@ from cryptography import x509
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.serialization import pkcs12
 
-from sandboxd.hostfs.snapshot import FsSnapshot
+from sandboxd.hostfs.snapshot import FsSnapshot, error_for
 from sandboxd.policy.load import builtin_data
 from sandboxd.policy.resolve import BUNDLE
-from sandboxd_api.errors import SetupError, SetupLimitError
+from sandboxd_api.errors import SetupError
 
 MAX_BUNDLE_BYTES = 4 << 20  # a system's has a twentieth of that
 _JAVA_STORE = "ca-certificates.p12"
@@ -36,8 +35,9 @@ def roots(environment: Mapping[str, str], folder: str) -> list[bytes]:
         try:
             text = disk.read(path, MAX_BUNDLE_BYTES) if disk.kind(path) == "file" else b""
         except OSError as error:
-            kind = SetupLimitError if error.errno == errno.EFBIG else SetupError
-            raise kind(f"cannot read the certificate authorities in {path}: {error.strerror}") from None
+            raise error_for(error, SetupError)(
+                f"cannot read the certificate authorities in {path}: {error.strerror}"
+            ) from None
         bodies |= dict.fromkeys(b"\n".join(body.split()) for body in _CERTIFICATE.findall(text))
     return [b"-----BEGIN CERTIFICATE-----\n%s\n-----END CERTIFICATE-----\n" % body for body in bodies]
 

@@ -15,7 +15,7 @@ from sandboxd.policy.paths.entries import BasePaths
 from sandboxd.review.importers.http import HttpDraft, PeerSecret
 from sandboxd.review.importers.notes import Notes
 from sandboxd.review.importers.paths import Paths
-from sandboxd_api.errors import PolicyError
+from sandboxd_api.errors import PolicyError, PolicyLimitError
 
 _LOOPBACK = [Pattern.parse(text) for text in ("localhost", "127.0.0.1", "::1")]
 
@@ -85,10 +85,10 @@ class Draft:
         text = _escaped(tomli_w.dumps(data | {name: table for name, table in tables.items() if table}))
         try:
             if len(text.encode()) > load.MAX_FILE_BYTES:
-                raise PolicyError(f"the policy would be larger than {load.MAX_FILE_BYTES:,} bytes")
+                raise PolicyLimitError(f"the policy would be larger than {load.MAX_FILE_BYTES:,} bytes")
             network_rules(load.load([load.Layer("the result", schema.validate(tomllib.loads(text), "the result"))]))
         except PolicyError as error:
-            raise PolicyError(f"cannot import {file}: {error}") from None
+            raise type(error)(f"cannot import {file}: {error}") from None
         return text
 
     def _add_http(self, network: dict[str, Any]) -> dict[str, Any]:

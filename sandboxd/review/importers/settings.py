@@ -5,10 +5,10 @@ import tomllib
 from collections.abc import Iterator
 from typing import Any, NoReturn, TypeVar
 
-from sandboxd.hostfs.snapshot import read_regular
+from sandboxd.hostfs.snapshot import error_for, read_regular
 from sandboxd.policy.load import MAX_FILE_BYTES
 from sandboxd.policy.schema import MAX_ENTRIES
-from sandboxd_api.errors import PolicyError
+from sandboxd_api.errors import PolicyError, PolicyLimitError
 
 _T = TypeVar("_T")
 _TYPES: dict[type, str] = {str: "text", bool: "true or false", list: "a list", dict: "a table"}
@@ -26,8 +26,8 @@ class PeerSettings:
         self._tables: dict[str, PeerSettings] = {}
         self._items: list[PeerSettings] = []
 
-    def refuse(self, reason: str) -> NoReturn:
-        raise PolicyError(f"cannot import {self.file}: {reason}")
+    def refuse(self, reason: str, kind: type[PolicyError] = PolicyError) -> NoReturn:
+        raise kind(f"cannot import {self.file}: {reason}")
 
     def label(self, key: str) -> str:
         return f"{self.name}.{key}" if self.name else key
@@ -42,7 +42,7 @@ class PeerSettings:
         if not isinstance(value := self.data[key], kind):
             self.refuse(f"{self.label(key)} should be {_TYPES[kind]}")
         if isinstance(value, list | dict) and len(value) > MAX_ENTRIES:
-            self.refuse(f"{self.label(key)} has more than {MAX_ENTRIES:,} entries")
+            self.refuse(f"{self.label(key)} has more than {MAX_ENTRIES:,} entries", PolicyLimitError)
         return value
 
     def skip(self, *keys: str) -> None:
@@ -111,7 +111,7 @@ def _read(path: str) -> bytes:
     try:
         return read_regular(path, MAX_FILE_BYTES)
     except OSError as error:
-        raise PolicyError(f"cannot import {path}: {error.strerror}") from None
+        raise error_for(error, PolicyError)(f"cannot import {path}: {error.strerror}") from None
 
 
 def _squeezed(key: str) -> str:

@@ -19,6 +19,7 @@ from sandboxd.policy.load import json_layer, load
 from sandboxd.policy.paths.verdicts import judge
 from sandboxd.policy.protect import protect
 from sandboxd.policy.resolve import Caller, DaemonInstall, resolve
+from sandboxd_api.errors import LimitError
 from sandboxd_client import PolicyError, RefusedError
 
 MODES = ["read-only", "workspace-write", "full-access", "untrusted"]
@@ -173,6 +174,7 @@ def test_a_path_that_seatbelt_cannot_take_is_refused_by_name(root):
     plan = planned(root, {"filesystem": {"hide": ["/".join(["x" * 200] * 6)]}})
     (refusal,) = Seatbelt.refusals(plan.resolved, plan.protection)
     assert re.search(r"cannot enforce filesystem.hide.*1,024 bytes", refusal.reason)
+    assert issubclass(refusal.error, LimitError)
     with pytest.raises(ProfileError):
         Profile(*plan.profile(PROXY))
 
