@@ -98,6 +98,8 @@ class Plan(abc.ABC):
         """All that is handed to the back end, but for the values of variables."""
 
 
+OnGuest = Callable[[int], None]
+"""May be told a guest's pid early in its launch."""
 _Plan = TypeVar("_Plan", bound=Plan)
 
 
@@ -329,7 +331,7 @@ class Backend(abc.ABC, Generic[_Plan]):
             )
 
     @abc.abstractmethod
-    async def launch(self, plan: _Plan, max_processes: int | None) -> GuestHandle[_Plan]:
+    async def launch(self, plan: _Plan, max_processes: int | None, on_guest: OnGuest) -> GuestHandle[_Plan]:
         """`max_processes` is for an rlimit. No command can run before this has returned."""
 
     @abc.abstractmethod

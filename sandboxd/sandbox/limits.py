@@ -46,16 +46,28 @@ class Limiter:
         self.pinned_to: list[int] = []
         self._notes: list[str] = []
         self._kills = 0
+        self._admissions: dict[int, asyncio.Task[None]] = {}
         self._stirred = asyncio.Event()
         self.cgroups = self._cgroup.folders if self._cgroup else []
         self.rlimit = None if self._cgroup or backend.limits else self._processes
         """For RLIMIT_NPROC, which counts within the sandbox's user namespace, and does not bind root."""
 
+    def admit(self, pid: int) -> None:
+        """Starts to move a guest into the cgroup. That is slow, and can go on while the guest is confined."""
+        if self._cgroup and pid not in self._admissions:
+            self._admissions[pid] = asyncio.create_task(on_own_thread(self._cgroup.admit, pid))
+
+    async def close(self) -> None:
+        """Before the cgroup is removed."""
+        await asyncio.gather(*self._admissions.values(), return_exceptions=True)
+
     async def start(self, guest: GuestHandle[Any], supervisor: Supervisor, is_live: Callable[[], bool]) -> None:
         self._handle, self._processes = guest, self._processes and self._processes + guest.own_processes
         if self._cgroup:
             try:
-                await on_own_thread(self._cgroup.enforce, guest.pid, self._memory, self._processes)
+                self.admit(guest.pid)
+                await asyncio.shield(self._admissions[guest.pid])
+                await on_own_thread(self._cgroup.enforce, self._memory, self._processes)
             except OSError as error:
                 raise SetupError(
                     f"cannot set limits in {error.filename or 'a cgroup'}: {error.strerror}. "

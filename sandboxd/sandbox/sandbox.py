@@ -151,7 +151,8 @@ class Sandbox:
             broker = await on_own_thread(_broker, name, plan, services, observes)
             # 3. The confined guest, and the enforcers that work while it lives.
             stack.callback(feed.close)
-            guest = await _launch(backend, plan, stage, limiter.rlimit)
+            stack.push_async_callback(limiter.close)
+            guest = await _launch(backend, plan, stage, limiter)
             supervisor.at_close(guest.close_observer)
             index, store = Index(resolved.places.workspace, name), services.locations.checkpoints
             checkpoints = Checkpoints(index, store, resolved, guest, supervisor, reporter.observe)
@@ -299,17 +300,15 @@ def _broker(name: str, plan: Plan, services: DaemonServices, observes: bool) -> 
     return None
 
 
-async def _launch(
-    backend: Backend[Any], plan: Plan, stage: Stage | None, max_processes: int | None
-) -> GuestHandle[Any]:
+async def _launch(backend: Backend[Any], plan: Plan, stage: Stage | None, limiter: Limiter) -> GuestHandle[Any]:
     """A stage is an overlay where one can be mounted, and otherwise a copy."""
     for refusal in backend.refusals(plan.resolved, plan.protection):
         raise refusal.error(f"{refusal.reason}. {refusal.fix}")
     backend.check_named(plan)
     if stage and not stage.wants_copy() and Feature.STAGE not in backend.exceptions:
         with contextlib.suppress(StageError):
-            return await backend.launch(plan, max_processes)
+            return await backend.launch(plan, limiter.rlimit, limiter.admit)
     if stage:
         await stage.make_copy()
         plan.stores.copied = True
-    return await backend.launch(plan, max_processes)
+    return await backend.launch(plan, limiter.rlimit, limiter.admit)

@@ -112,12 +112,13 @@ class Bubblewrap(base.Backend[BubblewrapPlan]):
             return (bwrap.find(),)
         return ()
 
-    async def launch(self, plan: BubblewrapPlan, max_processes: int | None) -> BubblewrapGuest:
+    async def launch(self, plan: BubblewrapPlan, max_processes: int | None, on_guest: base.OnGuest) -> BubblewrapGuest:
         """The confinement steps, in order."""
         self._restrictions.check(resolved := plan.resolved)
         # 1. Bubblewrap's namespaces and read-only root; then `entry`: no capabilities, no new privileges, seccomp.
         guest = await self._take(bwrap.Shape(resolved.confined, resolved.own_network))
         async with guest.launching():
+            on_guest(guest.pid)
             # 2. The mounter: what is writable, private, hidden and pinned.
             if terminals := [name for name in resolved.devices if name.startswith("/dev/pts/")]:
                 (await guest.ask("reserve_terminals", terminals)).checked()

@@ -107,7 +107,7 @@ class Docker(base.Backend[DockerPlan]):
             reason = f"cannot protect {link} in a container: it is a symlink, and the engine cannot mount on one"
             yield UnenforceableRule(reason, f"{fix}, or stage = true", origin, "backend")
 
-    async def launch(self, plan: DockerPlan, max_processes: int | None) -> DockerGuest:
+    async def launch(self, plan: DockerPlan, max_processes: int | None, on_guest: base.OnGuest) -> DockerGuest:
         """The confinement steps, in order."""
         self._restrictions.check(resolved := plan.resolved)
         async with self._connecting:

@@ -167,7 +167,7 @@ class Landlock(base.Backend[LandlockPlan]):
         if obstacle := observer_obstacle():
             raise UnavailableError(f"cannot use the landlock back end: it needs the observer, and {obstacle}")
 
-    async def launch(self, plan: LandlockPlan, max_processes: int | None) -> LandlockGuest:
+    async def launch(self, plan: LandlockPlan, max_processes: int | None, on_guest: base.OnGuest) -> LandlockGuest:
         await self.probe()
         resolved, supervised = plan.resolved, self._restrictions.supervised
         stopped = seccomp.OBSERVED + seccomp.MOUNTLESS + (seccomp.NO_DATAGRAM_PAIRS if supervised else ())

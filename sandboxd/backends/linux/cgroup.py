@@ -103,9 +103,13 @@ class Cgroup:
         self.limits_cpu = bool(self._cpu)
         self.folders = sorted({str(self._memory), str(self._pids), str(self._cpu[0] if self._cpu else self._pids)})
 
-    def enforce(self, pid: int, memory: int | None, processes: int | None) -> None:
+    def admit(self, pid: int) -> None:
+        """It takes about 10 ms, since the kernel waits for an RCU grace period."""
         for folder in self.folders:
-            os.mkdir(folder)
+            Path(folder).mkdir(exist_ok=True)
+            Path(folder, "cgroup.procs").write_text(str(pid))
+
+    def enforce(self, memory: int | None, processes: int | None) -> None:
         if processes:
             (self._pids / "pids.max").write_text(str(processes))
         if memory:
@@ -115,8 +119,6 @@ class Cgroup:
                 (self._memory / name).write_text(str(value))
         if self._cpu:
             self._set_quota(*self._cpu)
-        for folder in self.folders:
-            Path(folder, "cgroup.procs").write_text(str(pid))
 
     def _set_quota(self, folder: Path, microseconds: int) -> None:
         try:

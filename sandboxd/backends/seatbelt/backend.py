@@ -146,7 +146,7 @@ class Seatbelt(base.Backend[SeatbeltPlan]):
                 key = f"filesystem.{rule.access.value}"
                 yield UnenforceableRule(reason, "Name a folder above", rule.origin, key, rule.text, PolicyLimitError)
 
-    async def launch(self, plan: SeatbeltPlan, max_processes: int | None) -> SeatbeltGuest:
+    async def launch(self, plan: SeatbeltPlan, max_processes: int | None, on_guest: base.OnGuest) -> SeatbeltGuest:
         for _, port in plan.resolved.network.publish if plan.resolved.own_network else ():
             _require_free(port)
         plan.make_folders()
