@@ -181,6 +181,8 @@ def resolve(
     writable = (rule for rule in rules if rule.access is Access.WRITE and rule.path != "/")
     roots = tuple(rule.path for rule in writable if rule.purpose not in (Purpose.GIT_FOLDER, Purpose.AGENT_HOME))
     searched = roots if policy.mode != "full-access" else ()
+    children, closed = search.child_repositories(disk, searched, rules.writable)
+    always_read_only |= dict.fromkeys(closed, "a closed folder may hold a repository. Run chmod u+rx on it outside")
     return ResolvedPolicy(
         policy,
         places,
@@ -197,7 +199,7 @@ def resolve(
         stage=stage_of(policy),
         observe=policy.last(lambda content: content.filesystem.observe) is not False,
         roots=roots,
-        repositories=tuple(search.child_repositories(disk, searched, rules.writable)),
+        repositories=tuple(children),
         cpu_is_asked=asks_for_cpu(policy),
         agents=agents,
         links=links,

@@ -20,22 +20,30 @@ def is_git_folder(disk: FsSnapshot, folder: str) -> bool:
     return all(disk.kind(child(folder, name)) for name in ("HEAD", "objects", "refs"))
 
 
-def child_repositories(disk: FsSnapshot, roots: Iterable[str], writable: Callable[[str], bool]) -> list[str]:
-    """The work trees and bare repositories up to two levels below those roots that are no work trees themselves."""
-    found, left = [], MAX_ENTRIES
+def child_repositories(
+    disk: FsSnapshot, roots: Iterable[str], writable: Callable[[str], bool]
+) -> tuple[list[str], list[str]]:
+    """The work trees and bare repositories up to two levels below those roots that are no work trees themselves.
+
+    Also returns the folders that could not be searched, and that a command could open up with chmod.
+    """
+    found, closed, left = [], [], MAX_ENTRIES
     todo = deque((root, 0) for root in roots if disk.kind(root) == "folder" and not disk.kind(child(root, ".git")))
     while todo and left:
         folder, depth = todo.popleft()
         entries = disk.entries(folder, min(left, MAX_ENTRIES_EACH))
         left -= len(entries)
         for path in sorted(child(folder, name) for name, kind in entries.items() if kind == "folder"):
-            if not (writable(path) and os.access(path, os.R_OK | os.X_OK)):
+            if not writable(path):
                 continue
-            if disk.kind(child(path, ".git")) or is_git_folder(disk, path):
+            if not os.access(path, os.R_OK | os.X_OK):
+                disk.depend_on(path)
+                closed += [path] if (status := disk.lstat(path)) and status.st_uid == os.geteuid() else []
+            elif disk.kind(child(path, ".git")) or is_git_folder(disk, path):
                 found.append(path)
             elif depth + 1 < MAX_DEPTH:
                 todo.append((path, depth + 1))
-    return list(dict.fromkeys(found))
+    return list(dict.fromkeys(found)), closed
 
 
 def all_work_trees(disk: FsSnapshot, roots: Iterable[str], writable: Callable[[str], bool]) -> list[str]:

@@ -81,7 +81,7 @@ def test_a_folder_of_data_is_not_searched_to_its_end(desk):
     for number in range(search.MAX_ENTRIES_EACH + 200):
         (desk.ws / f"data/{number}").mkdir(parents=True)
     init(desk.ws / "work/a")
-    assert search.child_repositories(disk := FsSnapshot(), [str(desk.ws)], bool) == [f"{desk.ws}/work/a"]
+    assert search.child_repositories(disk := FsSnapshot(), [str(desk.ws)], bool) == ([f"{desk.ws}/work/a"], [])
     assert sum(path.endswith("/.git") for path in disk.nodes) < search.MAX_ENTRIES_EACH + 10
 
 
