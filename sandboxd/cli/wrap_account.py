@@ -47,8 +47,8 @@ class Account(messages.DenialPrinter):
         for denial in result.denials:
             self.show(denial)
         self._finish_line()
-        if ending := explain_ending(result):
-            messages.say(ending)
+        for line in filter(None, [*result.notes, explain_ending(result)]):
+            messages.say(line)
         self.give()
 
     def give(self) -> bool:

@@ -329,3 +329,14 @@ def test_a_password_is_left_out_even_if_it_looks_like_a_path_a_variable_or_words
     }
     settings(user, env=secrets | public)
     assert inside(heron)["env"] == public
+
+
+def test_a_renewed_login_that_cannot_be_stored_is_reported_and_not_shown(user, heron, logged_in):
+    heron("true")
+    (blocker := user.place.state / "logins" / f"{next((user.place.state / 'logins').iterdir()).name}.new").mkdir()
+    try:
+        done = heron("curl -sS -d 'grant_type=refresh_token&client_id=a' https://auth.example.com/token; true")
+    finally:
+        blocker.rmdir()
+    assert user.services.generation == 1
+    assert "cannot store the renewed login" in done.stderr and "madeUpToken" not in done.stdout + done.stderr
