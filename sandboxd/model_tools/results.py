@@ -83,11 +83,11 @@ class Overflow:
 
     async def _save(self, content: bytes | Spool) -> str:
         """No name is used twice, so that no result can lead to another's output."""
-        path = self._scratch.path(f"sandboxd-output-{next(self._numbers)}.txt")
-        await files.replace(self._sandbox, os.fsencode(path), content)
-        self._saved.append(os.fsencode(path))
-        if len(self._saved) > SAVED_FILES:
+        while len(self._saved) >= SAVED_FILES:
             with contextlib.suppress(OSError):
                 async with files.opened(self._sandbox, self._saved.pop(0), os.O_RDONLY | os.O_NOFOLLOW, unlink=True):
                     pass
+        path = self._scratch.path(f"sandboxd-output-{next(self._numbers)}.txt")
+        await files.replace(self._sandbox, os.fsencode(path), content)
+        self._saved.append(os.fsencode(path))
         return path
