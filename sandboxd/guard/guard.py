@@ -98,14 +98,13 @@ class Guard:
         self._resolved = resolved
         self._disk.changed |= changes_paths
 
-    def lend(self) -> Scan:
-        """A copy of the scan, which the caller releases."""
-        assert self.protection
-        return Scan(self.protection, self._disk).copy()
+    def lend(self) -> Scan | None:
+        """A copy of the scan, which the caller releases. None without the observer, where a scan also sets trust."""
+        return Scan(self.protection, self._disk).copy() if self.protection and self._is_observed else None
 
     def borrow(self, scan: Scan | None) -> Protection | None:
-        """Takes another guard's scan for our first, if it still holds. Without the observer, a scan also sets trust."""
-        if not self._is_observed or not scan or scan.disk.is_stale():
+        """Takes another guard's scan for our first, if it still holds."""
+        if not scan or scan.disk.is_stale():
             return None
         protection, self._next = scan.copy(self.stirred.set, self.view_stirred.set)
         return protection

@@ -17,6 +17,7 @@ from sandboxd_api.errors import SetupError
 # As in inotify(7). Writes include closing, the only sign of one through a map; renames include creating and deleting.
 _WRITES, _RENAMES, _MOVED_AWAY, _OVERFLOW = 0xA, 0x3C0, 0x40, 0x4000
 _KEEP_OTHERS = 0x20000000  # IN_MASK_ADD, for a file that is swapped for a watched folder just then
+_SEEN = ("nodes", "contents", "closed", "_traces", "_kinds", "_spellings", "_watches", "_polled", "_folded", "replaced")
 _FIX = "Raise the sysctl fs.inotify.max_user_{}"
 
 
@@ -156,8 +157,8 @@ class WatchedSnapshot(FsSnapshot):
         """Another that has seen the same, and watches it too. Call this on the event loop, so that no event is lost."""
         twin = WatchedSnapshot(self._watcher, on_change, on_view_change)
         for ours, theirs in (self, twin), (self.listings(), twin.listings()):
-            vars(theirs).update({name: seen.copy() for name, seen in vars(ours).items() if type(seen) in (dict, set)})
-            theirs.changed, theirs.left_out, theirs._listed = ours.changed, ours.left_out, {}
+            vars(theirs).update({name: getattr(ours, name).copy() for name in _SEEN})
+            theirs.changed, theirs.left_out = ours.changed, ours.left_out
             self._watcher.share(theirs, theirs._watches)
         return twin
 

@@ -19,7 +19,8 @@ from sandboxd.policy.environment import is_glob
 from sandboxd.policy.load import Layer, Policy
 from sandboxd.policy.resolve import Caller, DaemonInstall, ResolvedPolicy
 
-KEEP_SECONDS = 120  # longer than a model thinks between two calls. A spare keeps the workspace's disk mounted
+# A spare lasts for at least the difference, which is longer than a model thinks between two calls.
+REUSE_SECONDS, KEEP_SECONDS = 60, 180
 
 
 class Request(NamedTuple):
@@ -58,12 +59,12 @@ class Planner:
         """When the host was last seen to have mounted or unmounted anything."""
 
     async def plan(self, layers: Sequence[Layer], request: Request) -> Planned:
-        if (kept := self._kept) and kept.request == request and is_repeatable(kept.resolved) and self.is_current(kept):
+        kept, last, began = self._kept, self._last, self._look_at_mounts()
+        if kept and kept.request == request and began - kept.began < REUSE_SECONDS and self.is_current(kept):
             self._last = kept
             return kept
-        last, began = self._last, self._look_at_mounts()
-        repeats = last and last.request == request and is_repeatable(last.resolved) and not self._watcher.polls
-        disk = WatchedSnapshot(self._watcher) if repeats else None
+        repeats = last and last.request == request and is_repeatable(last.resolved, request.ceilings)
+        disk = WatchedSnapshot(self._watcher) if repeats and not self._watcher.polls else None
         arguments = request.ceilings, layers, request.caller, self._host, disk or FsSnapshot()
         try:
             resolved = await asyncio.to_thread(resolve_under, *arguments)
@@ -75,6 +76,7 @@ class Planner:
         self._last = planned = Planned(request, resolved, began, disk)
         if disk:
             self._keep(planned)
+            disk.changed |= not is_repeatable(resolved, request.ceilings)
         return planned
 
     def remember_scan(self, planned: Planned, guard: Guard) -> None:
@@ -112,7 +114,8 @@ class Planner:
         return now
 
 
-def is_repeatable(resolved: ResolvedPolicy) -> bool:
+def is_repeatable(resolved: ResolvedPolicy, ceilings: Sequence[Policy]) -> bool:
     """A glob or `protect` rests on a whole tree, and a secret is read when its sandbox is asked for."""
-    texts = resolved.policy.all(lambda content: content.filesystem.hide + content.filesystem.read)
-    return not (resolved.added_names.origins or resolved.network.inspected or any(is_glob(text) for _, text in texts))
+    contents = [layer.content for policy in (resolved.policy, *ceilings) for layer in policy.layers]
+    has_glob = any(is_glob(text) for content in contents for text in content.filesystem.hide + content.filesystem.read)
+    return not (has_glob or resolved.added_names.origins or resolved.network.inspected)

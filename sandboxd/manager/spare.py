@@ -27,15 +27,17 @@ class Spare:
         """A stage starts at a known time, and a published port is the host's."""
         resolved = sandbox.resolved
         return (
-            is_repeatable(resolved)
+            is_repeatable(resolved, sandbox.ceilings)
             and not (resolved.stage or resolved.network.publish or sandbox.owner or sandbox.checkpoints.history)
             and sandbox.backend.name == "bubblewrap"
             and not (sandbox.has_processes or sandbox.close_task)
         )
 
     def is_outdated(self) -> bool:
-        built = self._building.done() and self._building.result()
-        return bool(built and not self._planner.is_current(built[0]))
+        if not self._building.done():
+            return False
+        built = not self._building.exception() and self._building.result()
+        return not built or not self._planner.is_current(built[0])
 
     async def take(self, request: Request | None) -> Sandbox | None:
         """The sandbox, if it is just what this request would get now. Otherwise it is closed."""

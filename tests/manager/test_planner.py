@@ -133,3 +133,32 @@ def test_a_file_system_that_the_host_mounts_between_two_sandboxes_is_scanned(sce
         subprocess.run([*enter, "sh", "-ec", script, "-", scene.ws], check=True)
         with client.sandbox(workspace=scene.ws, hide=[scene.ws / "secret"]) as box:
             assert attempt(box, "cat plain secret").stdout.endswith(b"seen\n")
+
+
+def test_a_ceilings_glob_is_expanded_for_each_sandbox(scene):
+    (keys := scene.ws / "app/keys").mkdir(parents=True)
+    ceiling = write(scene.root / "ceiling.toml", 'version = 1\nfilesystem.hide = ["*/keys/*.pem"]')
+    with served(patch=f"import sys; sys.argv += ['--ceiling', {str(ceiling)!r}]") as (client, _):
+        for _ in range(2):
+            client.sandbox(workspace=scene.ws).close()
+        keys.rmdir()
+        write(keys / "new.pem", "SECRET")
+        with client.sandbox(workspace=scene.ws) as box:
+            assert b"Permission denied" in attempt(box, "cat app/keys/new.pem").stderr
+
+
+@pytest.mark.parametrize("opener", ["the command", "the host"])
+def test_closing_a_repository_for_a_while_does_not_take_its_protection(scene, opener):
+    subprocess.run(["git", "init", "-q", repository := scene.outside / "repository"], check=True)
+    settings = write(repository / ".mcp.json", "{}")
+    bound_by_modes = [] if os.geteuid() else ["setpriv", "--bounding-set=-dac_override,-dac_read_search"]
+    with served(bound_by_modes) as (client, _):
+        assert client.run("chmod 0 repository", workspace=scene.outside).exit_code == 0
+        client.sandbox(workspace=scene.outside).close()
+        if opener == "the host":
+            repository.chmod(0o755)
+        with client.sandbox(workspace=scene.outside) as box:
+            attempt(box, "chmod 755 repository; echo planted > repository/.mcp.json; touch repository/file")
+    repository.chmod(0o755)
+    assert settings.read_text() == "{}"
+    assert (repository / "file").exists() == (opener == "the host")
