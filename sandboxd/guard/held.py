@@ -27,6 +27,7 @@ from sandboxd_api.types import Denial
 
 # For one workspace, with the versions that were replaced. What was moved does not count: it must go somewhere.
 MAX_CHANGES, MAX_BYTES = 2000, 256 << 20
+MAX_SHELVES = 4096  # workspaces whose records stay in memory: more than can have a sandbox at once
 _log = logging.getLogger(__name__)
 
 
@@ -36,6 +37,8 @@ class HeldStore:
     def __init__(self, locations: Locations) -> None:
         self.locations = locations
         self._shelves: dict[str, _Shelf] = {}
+        """The one that was used longest ago comes first."""
+        self._lock = threading.Lock()
 
     def hold(
         self, workspace: str, path: str, old: Entry | None, new: Entry | None, reason: str, *, git_config: bool = False
@@ -131,7 +134,12 @@ class HeldStore:
         return self._named(hashlib.sha256(os.fsencode(workspace)).hexdigest())
 
     def _named(self, name: str) -> "_Shelf":
-        return self._shelves.get(name) or self._shelves.setdefault(name, _Shelf(child(self.locations.held, name)))
+        with self._lock:
+            shelf = self._shelves[name] = self._shelves.pop(name, None) or _Shelf(child(self.locations.held, name))
+            oldest = next(iter(self._shelves))
+            if len(self._shelves) > MAX_SHELVES and not self._shelves[oldest].lock.locked():
+                del self._shelves[oldest]
+        return shelf
 
 
 class _Shelf:
@@ -141,19 +149,19 @@ class _Shelf:
         self.folder = folder
         self.records: dict[str, Held] = {}
         """By their folders."""
-        self._lock = threading.Lock()
+        self.lock = threading.Lock()
         self.is_loaded = False
 
     def __enter__(self) -> "_Shelf":
         with contextlib.ExitStack() as stack:
-            stack.enter_context(self._lock)
+            stack.enter_context(self.lock)
             if not self.is_loaded:
                 self._load()
             stack.pop_all()
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._lock.release()
+        self.lock.release()
 
     def new_folder(self) -> str:
         return child(self.folder, secrets.token_hex(8))

@@ -134,3 +134,12 @@ def test_changes_to_a_git_config_add_up_by_key(store, ws):
     ]
     write(Path(path), config(editor="b", other="1", pager="c").data.decode())
     assert store.changes(ws) == []
+
+
+def test_only_so_many_workspaces_stay_in_memory_and_the_others_lose_nothing(store, ws, monkeypatch):
+    monkeypatch.setattr(held, "MAX_SHELVES", 3)
+    store.hold(ws, f"{ws}/.envrc", None, file("new"), "why")
+    for number in range(10):
+        assert store.changes(f"{ws}{number}") == []
+    assert len(store._shelves) == 3
+    assert store.may_have(ws) and [it.new for it in store.changes(ws)] == [file("new")]
