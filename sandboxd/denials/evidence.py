@@ -4,14 +4,13 @@ import asyncio
 import contextlib
 import dataclasses
 import logging
-import os
 import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from sandboxd.denials import inference
 from sandboxd.hostfs import workers
-from sandboxd.hostfs.snapshot import FsSnapshot
+from sandboxd.hostfs.snapshot import FsSnapshot, Kind
 from sandboxd.policy.protect import Protection
 from sandboxd_api.errors import SandboxdError
 from sandboxd_api.types import Denial
@@ -70,7 +69,7 @@ class _HurriedSnapshot(FsSnapshot):
         super().__init__()
         self._until = time.thread_time() + QUICK_CPU_SECONDS
 
-    def lstat(self, path: str) -> os.stat_result | None:
+    def kind(self, path: str) -> Kind | None:
         if time.thread_time() > self._until:
             raise _TooSlowError
-        return super().lstat(path)
+        return super().kind(path)
