@@ -135,7 +135,8 @@ class HeldStore:
 
     def _named(self, name: str) -> "_Shelf":
         with self._lock:
-            shelf = self._shelves[name] = self._shelves.pop(name, None) or _Shelf(child(self.locations.held, name))
+            shelf = self._shelves.pop(name) if name in self._shelves else _Shelf(child(self.locations.held, name))
+            self._shelves[name] = shelf
             oldest = next(iter(self._shelves))
             if len(self._shelves) > MAX_SHELVES and not self._shelves[oldest].lock.locked():
                 del self._shelves[oldest]
