@@ -15,9 +15,10 @@ from sandboxd.hostfs import workers
 from sandboxd.hostfs.paths import child, parent
 from sandboxd.sandbox.sandbox import Sandbox
 from sandboxd.sandbox.services import DaemonServices
-from sandboxd_api.errors import ConflictError, InvalidRequestError
+from sandboxd_api.errors import ConflictError, InvalidRequestError, SetupError
 
 DIFF_SECONDS = 120
+DIFF_TRIES = 5  # a running command may replace a change while it is being read
 
 
 class HeldReview:
@@ -32,11 +33,16 @@ class HeldReview:
         async with self._lock:
             return await asyncio.to_thread(self._select, request)
 
-    async def diff(self, request: Request) -> str:
+    async def diff(self, request: Request, tries: int = DIFF_TRIES) -> str:
         started, selection = time.time(), await self.select(request)
         if not selection.named:
             return ""
-        text = await workers.run(held_diff.render, selection, seconds=DIFF_SECONDS, action="show the held changes")
+        try:
+            text = await workers.run(held_diff.render, selection, seconds=DIFF_SECONDS, action="show the held changes")
+        except SetupError:
+            if tries == 1 or set(selection.named) <= set((await self.select(request)).named):
+                raise
+            return await self.diff(request, tries - 1)
         self._shown |= {held.path: started for held in selection.latest}
         return text
 
