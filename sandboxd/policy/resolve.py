@@ -182,7 +182,8 @@ def resolve(
     roots = tuple(rule.path for rule in writable if rule.purpose not in (Purpose.GIT_FOLDER, Purpose.AGENT_HOME))
     searched = roots if policy.mode != "full-access" else ()
     children, closed = search.child_repositories(disk, searched, rules.writable)
-    always_read_only |= dict.fromkeys(closed, "a closed folder may hold a repository. Run chmod u+rx on it outside")
+    why = "a closed folder may hold a repository. Run chmod u+rx on it outside, and open a new sandbox"
+    always_read_only |= dict.fromkeys(closed, why)
     return ResolvedPolicy(
         policy,
         places,
