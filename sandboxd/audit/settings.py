@@ -1,6 +1,5 @@
 """Reads `audit.toml`, format version 1: where the log is shipped, and how long it is kept."""
 
-import errno
 import os
 import re
 import ssl
@@ -12,9 +11,9 @@ from urllib.parse import urlsplit
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from sandboxd.audit import records
-from sandboxd.hostfs.snapshot import read_regular
+from sandboxd.hostfs.snapshot import error_for, read_regular
 from sandboxd.policy import units
-from sandboxd_api.errors import SetupError, SetupLimitError
+from sandboxd_api.errors import SetupError
 
 NAME = "audit.toml"
 MAX_FILE_BYTES = 64 << 10
@@ -141,9 +140,7 @@ def _read(path: str) -> _File | None:
     except OSError as error:
         if isinstance(error, FileNotFoundError) and not os.path.islink(path):
             return None
-        if error.errno == errno.EFBIG:
-            raise SetupLimitError(f"cannot use the audit settings {path}: {error.strerror}") from None
-        reason = str(error.strerror)
+        raise error_for(error, SetupError)(f"cannot use the audit settings {path}: {error.strerror}") from None
     except UnicodeDecodeError:
         reason = "it is not UTF-8 text. Save it as UTF-8"
     except ValidationError as error:

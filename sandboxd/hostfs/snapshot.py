@@ -70,6 +70,10 @@ class FsSnapshot:
             self.kind(path)
         return self.nodes[path]
 
+    def is_owned(self, path: str) -> bool:
+        """Whether it is this account's, so that a command could change its mode."""
+        return bool((found := self.lstat(path)) and found.st_uid == os.geteuid())
+
     def kind(self, path: str) -> Kind | None:
         """What is at a path that has no symlink above it; None if nothing is."""
         if path not in self._kinds:

@@ -36,7 +36,8 @@ from sandboxd.policy.load import Layer
 from sandboxd.policy.resolve import Caller
 from sandboxd.sandbox.sandbox import Sandbox
 from sandboxd.sandbox.services import DaemonServices
-from sandboxd_api.errors import DaemonUnavailableError, LimitError, SandboxLostError, SandboxNotFoundError, SetupError
+from sandboxd.sandbox.supervisor import lost_error
+from sandboxd_api.errors import DaemonUnavailableError, LimitError, SandboxNotFoundError, SetupError
 from sandboxd_api.locations import Locations
 from sandboxd_api.types import Result
 from sandboxd_api.version import VERSION
@@ -155,7 +156,7 @@ class SandboxManager:
     def find(self, sandbox_id: str, caller: str | None, uncounted: bool = False) -> Sandbox:
         """To a remote caller, another's sandbox does not exist. An `uncounted` call is taken even past MAX_CALLS."""
         if (lost := self._lost.get(sandbox_id)) and caller in (None, lost[0]):
-            raise SandboxLostError(f"the sandbox {sandbox_id} was closed: {lost[1]}")
+            raise lost_error(sandbox_id, lost[1])
         if not (sandbox := self._sandboxes.get(sandbox_id)) or caller not in (None, sandbox.owner):
             raise SandboxNotFoundError(f"there is no sandbox {sandbox_id[:64]!r}: it was closed, or it expired")
         sandbox.raise_if_closed()

@@ -19,7 +19,8 @@ from sandboxd.policy.environment import is_glob
 from sandboxd.policy.load import Layer, Policy
 from sandboxd.policy.resolve import Caller, DaemonInstall, ResolvedPolicy
 
-# A spare lasts for at least the difference, which is longer than a model thinks between two calls.
+# A spare lasts for at least the difference, which is longer than a model thinks between two calls. It must not last
+# much longer, since it keeps the workspace's disk mounted.
 REUSE_SECONDS, KEEP_SECONDS = 60, 180
 
 

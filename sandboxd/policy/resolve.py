@@ -377,8 +377,7 @@ def check_usable(rules: Rules, places: BasePaths, disk: FsSnapshot) -> None:
 
 def closed_folders(rules: Rules, disk: FsSnapshot) -> list[str]:
     """The folders that could not be looked into, but that a command could open up with chmod."""
-    owned = (folder for folder in disk.closed if (found := disk.lstat(folder)) and found.st_uid == os.geteuid())
-    return sorted(filter(rules.writable, owned))
+    return sorted(filter(rules.writable, filter(disk.is_owned, disk.closed)))
 
 
 def refuse_closed(rules: Rules, disk: FsSnapshot) -> None:

@@ -20,6 +20,10 @@ async def on_own_thread(function: Callable[..., _T], *arguments: Any) -> _T:
     return await asyncio.get_running_loop().run_in_executor(_threads, function, *arguments)
 
 
+def lost_error(sandbox_id: str, reason: str) -> SandboxLostError:
+    return SandboxLostError(f"the sandbox {sandbox_id} was closed: {reason}")
+
+
 class Supervisor:
     def __init__(self, sandbox_id: str) -> None:
         self._id = sandbox_id
@@ -97,7 +101,7 @@ class Supervisor:
 
     def raise_if_aborted(self) -> None:
         if self.abort_reason:
-            raise SandboxLostError(f"the sandbox {self._id} was closed: {self.abort_reason}")
+            raise lost_error(self._id, self.abort_reason)
 
     def raise_if_closed(self) -> None:
         self.raise_if_aborted()

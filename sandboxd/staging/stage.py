@@ -62,8 +62,11 @@ class Stage:
 
     def _is_untouched(self) -> bool:
         """After an apply, an empty layer may stand for a removal."""
-        with contextlib.suppress(OSError), os.scandir(child(self._folder, "0/upper")) as names:
-            return not (self.copied or self._may_have_applied or next(names, None))
+        if self.copied or self._may_have_applied:
+            return False
+        upper = child(self.stores[self.resolved.places.workspace], "upper")
+        with contextlib.suppress(OSError), os.scandir(upper) as names:
+            return not next(names, None)
         return False
 
     def _work(self) -> StageWork:

@@ -20,6 +20,7 @@ from sandboxd_client import Client, LimitError, SandboxdError
 from sandboxd_client._daemon import Daemon
 
 PAGE = resource.getpagesize()
+OWN_MOUNTS = ["unshare", "--mount", *(["--map-root-user"] if os.geteuid() else [])]
 
 
 @contextlib.contextmanager
@@ -123,7 +124,7 @@ def served(prefix=(), patch="", may_log_errors=False, stdin=None):
 def on_a_small_disk():
     """A daemon whose state folder holds 1 MiB."""
     mount = 'mount -t tmpfs -o size=1m,mode=700 small "$SANDBOXD_HOME"; exec "$@"'
-    return served(["unshare", "--mount", *(["--map-root-user"] if os.geteuid() else []), "sh", "-ec", mount, "-"])
+    return served([*OWN_MOUNTS, "sh", "-ec", mount, "-"])
 
 
 def a_full_disk(rig, random):

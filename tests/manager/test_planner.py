@@ -4,8 +4,8 @@ import os
 import subprocess
 
 import pytest
-from faults.shortages import served
-from scenes import attempt, eventually, own_daemon, succeeds, write
+from faults.shortages import OWN_MOUNTS, served
+from scenes import attempt, eventually, succeeds, write
 
 from sandboxd_client import InvalidRequestError
 
@@ -18,18 +18,6 @@ def noting(mark, function):
     return lambda *arguments, **named: os.write(log, mark) and function(*arguments, **named)
 planner.resolve_under, guard.protect = noting(b"R", planner.resolve_under), noting(b"S", guard.protect)
 """
-
-
-@pytest.fixture(scope="module")
-def daemon():
-    with own_daemon() as daemon:
-        yield daemon
-
-
-@pytest.fixture(scope="module")
-def client(daemon):
-    with daemon.client() as client:
-        yield client
 
 
 def repeated(scene, **options):
@@ -118,8 +106,7 @@ def test_a_workspace_that_has_gone_is_an_error(scene):
 
 
 def test_a_file_system_that_the_host_mounts_between_two_sandboxes_is_scanned(scene):
-    own_mounts = ["unshare", "--mount", *(["--map-root-user"] if os.geteuid() else [])]
-    with served(own_mounts) as (client, state):
+    with served(OWN_MOUNTS) as (client, state):
         for _ in range(2):
             client.sandbox(workspace=scene.ws, hide=[scene.ws / "secret"]).close()
         enter = [

@@ -38,7 +38,7 @@ def child_repositories(
                 continue
             if not os.access(path, os.R_OK | os.X_OK):
                 disk.depend_on(path)
-                closed += [path] if (status := disk.lstat(path)) and status.st_uid == os.geteuid() else []
+                closed += [path] if disk.is_owned(path) else []
             elif disk.kind(child(path, ".git")) or is_git_folder(disk, path):
                 found.append(path)
             elif depth + 1 < MAX_DEPTH:
