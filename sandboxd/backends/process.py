@@ -14,8 +14,12 @@ from sandboxd.hostfs import syscalls
 
 _ENDED = FileNotFoundError, ProcessLookupError
 # The package's parent never joins the path: it may be a checkout that commands can write, or that Seatbelt hides.
+# `subprocess` imports `threading`, whose hook would copy 140 pages in each fork, for Thread objects that no guest has.
 _BOOTSTRAP = """\
-import sys
+import os, sys
+register, os.register_at_fork = os.register_at_fork, lambda **_: None
+import threading
+os.register_at_fork = register
 sys.modules["sandboxd"] = package = type(sys)("sandboxd")
 package.__path__ = [sys.argv[1]]
 __import__(sys.argv[2], fromlist=["main"]).main(int(sys.argv[3]))"""

@@ -8,10 +8,10 @@ from __future__ import annotations
 
 import _thread
 import os
-import signal
 from collections.abc import Callable
 from typing import Any
 
+from sandboxd.guest import signals
 from sandboxd.hostfs.syscalls import call
 
 CLONE_FS = 0x200
@@ -38,7 +38,7 @@ class Deputy:
 
     def _serve(self) -> None:
         try:
-            signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+            signals.block_all()
             call("unshare", CLONE_FS)  # for a umask of its own
             while self._asked.acquire():
                 work, umask = self._work

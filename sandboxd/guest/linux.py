@@ -106,9 +106,14 @@ def parent_of(pid: int) -> int:
 
 def name_of(pid: int) -> bytes:
     """Empty if it has ended."""
-    with contextlib.suppress(OSError), open(f"/proc/{pid}/comm", "rb", buffering=0) as file:
-        return file.read(16).rstrip()
-    return b""
+    try:
+        fd = os.open(b"/proc/%d/comm" % pid, os.O_RDONLY)
+        try:
+            return os.read(fd, 16).rstrip()
+        finally:
+            os.close(fd)
+    except OSError:
+        return b""
 
 
 def is_below(pid: int, top: int, tries: int = 4) -> bool:

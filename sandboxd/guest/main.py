@@ -35,7 +35,6 @@ class Guest:
         self._umask: int | None = None
 
     def serve(self) -> None:
-        protocol.reply(self._connection, 0, os.getpid())
         while True:
             if self._wakeup in select.select([self._wakeup, self._connection.fileno()], [], [])[0]:
                 os.read(self._wakeup, 4096)
@@ -194,7 +193,8 @@ class Guest:
             linux.kill_all(lambda: linux.descendants(os.getpid(), self._runners - {runner}) - self._runners)
 
 
-def serve(kind: type[Guest], fd: int, adopts: bool) -> None:
+def serve(kind: type[Guest], fd: int, adopts: bool, pid: int | None = None) -> None:
+    """`pid` is ours on the host, if that differs."""
     if adopts:
         linux.become_undumpable()
         linux.rename(linux.GUEST_NAME)
@@ -204,7 +204,9 @@ def serve(kind: type[Guest], fd: int, adopts: bool) -> None:
     os.close(fd)
     gc.freeze()  # keeps the pages that runners share with us shared
     with contextlib.suppress(EOFError, ConnectionError):  # when it ends, the kernel or the keeper kills the rest
-        kind(connection, adopts).serve()
+        guest = kind(connection, adopts)
+        protocol.reply(connection, 0, pid or os.getpid())
+        guest.serve()
 
 
 def main(fd: int) -> None:

@@ -8,10 +8,10 @@ import ctypes
 import errno
 import fcntl
 import os
-import signal
 import struct
 from collections.abc import Callable
 
+from sandboxd.guest import signals
 from sandboxd.hostfs.syscalls import call
 
 _SET_FILTER = 1
@@ -40,7 +40,7 @@ def start(
 
     def run() -> None:
         try:
-            signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+            signals.block_all()
             installed.acquire()
             serve(listener)
         finally:

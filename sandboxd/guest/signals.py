@@ -3,7 +3,12 @@
 from __future__ import annotations
 
 import os
-import signal
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    import signal
+else:
+    import _signal as signal  # the same, less the enums that take a new guest a millisecond
 
 _UNCATCHABLE = {signal.SIGKILL, signal.SIGSTOP}
 _FAULTS = {signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE}
@@ -15,6 +20,11 @@ def shrug_off() -> None:
         signal.signal(number, signal.SIG_DFL if number in _FAULTS else lambda *_: None)
         signal.siginterrupt(number, False)  # Python would not try a rename again that waits for the observer
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
+
+
+def block_all() -> None:
+    """For a thread beside the main one."""
+    signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
 
 
 def wakeup() -> int:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import os
 import socket
 from typing import ClassVar, Self
 
@@ -23,10 +24,11 @@ _RESETS_AT_ONCE = 256  # about as many as the socket's buffer holds
 
 
 class BubblewrapGuest(base.GuestHandle[BubblewrapPlan]):
-    def __init__(self, holder: bwrap.Holder, mounter: Mounter, channel: Channel, pid: int) -> None:
+    def __init__(self, holder: bwrap.Holder, mounter: Mounter, job: MounterJob, channel: Channel, pid: int) -> None:
         super().__init__(channel, pid)
         self._holder, self._mounter = holder, mounter
-        self._job: MounterJob | None = None
+        self._job: MounterJob | None = job
+        """The fork that started the guest, until it has made the first mounts."""
         self._plan: BubblewrapPlan | None = None
         self.landlocked: list[str] | None = None
         """Where Landlock allows writes, once the observer runs. Its deputy writes where a later grant allows."""
@@ -36,22 +38,21 @@ class BubblewrapGuest(base.GuestHandle[BubblewrapPlan]):
     async def start(cls, shape: bwrap.Shape, mounter: Mounter) -> Self:
         """A guest with its namespaces and seccomp filter, and no policy yet."""
         async with contextlib.AsyncExitStack() as undo:
-            undo.callback((entering := mounter.job()).close)
-            await entering.fork_ahead()
+            undo.callback((job := mounter.job()).close)
+            await job.fork_ahead()
             undo.push_async_callback((holder := await bwrap.Holder.start(shape)).kill)
             ours, theirs = socket.socketpair()
             undo.callback((channel := Channel(ours)).close)
-            hello = channel.expect()
+            greeting = channel.expect()
             with theirs:
-                pid, sockets = await entering.start_guest(holder, shape, theirs.fileno())
-            guest = cls(holder, mounter, channel, pid)
-            guest.resolver, guest.watchers = (sockets[0], sockets[1]) if sockets else None, sockets[2:]
-            undo.push_async_callback(guest.kill)
-            guest._job = mounter.job()
-            await guest._job.fork_ahead()
-            await asyncio.wait([hello], timeout=base.START_SECONDS)
-            if not hello.done() or not hello.result():
+                sockets = list(map(undo.enter_context, await job.start_guest(holder, shape, theirs.fileno())))
+            await asyncio.wait([greeting], timeout=base.START_SECONDS)
+            if not greeting.done() or not (hello := greeting.result()):
                 raise SetupError("cannot set up the sandbox: its guest did not start")
+            if hello.errno:
+                raise SetupError(f"cannot set up the sandbox: starting its guest: {os.strerror(hello.errno)}")
+            guest = cls(holder, mounter, job, channel, hello.first)
+            guest.resolver, guest.watchers = (sockets[0], sockets[1]) if sockets else None, sockets[2:]
             undo.pop_all()
         return guest
 

@@ -1,4 +1,4 @@
-"""Takes a fork of the mounter into Bubblewrap's namespaces, where it becomes a sandbox's guest.
+"""Takes a fork of the mounter into Bubblewrap's namespaces, where it forks a sandbox's guest.
 
 Starting Python there would cost ten times as much, and share no memory with the other guests.
 """
@@ -8,14 +8,15 @@ import os
 import socket
 
 from sandboxd.backends.bubblewrap import kernel, netns
-from sandboxd.guest import linux, notifications
+from sandboxd.guest import linux, notifications, protocol
+from sandboxd.guest import main as guest
 from sandboxd.hostfs.syscalls import locate
 
 
-def enter(
-    mounts: int, holder: int, own_network: bool, seccomp_call: int, refusals: bytes
-) -> tuple[int, list[socket.socket]]:
-    """The confinement steps, in order. Only the guest returns: with its pid on the host, and `netns.prepare`'s sockets.
+def start_guest(
+    mounts: int, holder: int, channel: int, own_network: bool, seccomp_call: int, refusals: bytes
+) -> list[socket.socket]:
+    """The confinement steps, in order. Returns `netns.prepare`'s sockets; the guest says on `channel` how it fared.
 
     `mounts` is Bubblewrap's mount namespace, and `holder` a descriptor for its pid 1.
     """
@@ -27,21 +28,32 @@ def enter(
     sockets = netns.prepare() if own_network else []
     if child := os.fork():
         os.waitpid(child, 0)
+        return sockets
+    try:
+        kernel.unshare(kernel.NEW_PIDS)
+        if os.fork():
+            os._exit(0)
+        pid = int(os.readlink("/proc/self"))
+        kernel.enter(mounts, kernel.NEW_MOUNTS)
+        kernel.restrict(proc := kernel.create("proc"), kernel.NOEXEC)
+        kernel.attach(proc, locate("/proc"))
+        if (os.getuid(), os.getgid()) != account:  # Bubblewrap mounts /dev/pts as root, and then nests a namespace
+            kernel.enter(holder, kernel.NEW_USERS)
+        # 2. No terminal, no capabilities, no new privileges, and no risky calls.
+        os.setsid()
+        linux.drop_privileges()
+        notifications.install(seccomp_call, refusals, flags=0)
+        # 3. Nothing of the host's stays open, not even the daemon's log.
+        null = os.open(os.devnull, os.O_RDWR)
+        for fd in range(3):
+            os.dup2(null, fd)
+        linux.close_all_but(channel)
+    except OSError as error:
+        protocol.reply(socket.socket(fileno=channel), error.errno or errno.EIO)
+    else:
+        guest.serve(guest.Guest, channel, adopts=True, pid=pid)
+    finally:
         os._exit(0)
-    kernel.unshare(kernel.NEW_PIDS)
-    if os.fork():
-        os._exit(0)
-    pid = int(os.readlink("/proc/self"))
-    kernel.enter(mounts, kernel.NEW_MOUNTS)
-    kernel.restrict(proc := kernel.create("proc"), kernel.NOEXEC)
-    kernel.attach(proc, locate("/proc"))
-    if (os.getuid(), os.getgid()) != account:  # Bubblewrap mounts /dev/pts as root, and then nests the user's namespace
-        kernel.enter(holder, kernel.NEW_USERS)
-    # 2. No terminal, no capabilities, no new privileges, and no risky calls.
-    os.setsid()
-    linux.drop_privileges()
-    notifications.install(seccomp_call, refusals, flags=0)
-    return pid, sockets
 
 
 def _check_program() -> None:

@@ -25,7 +25,7 @@ _TRIES = 3  # to hand a job over: the forked process may have been killed, and t
 
 
 class MounterJob:
-    """One job, for a fork of the mounter."""
+    """A fork of the mounter. It may start a guest, and ends when it has mounted once."""
 
     def __init__(self, mounter: "Mounter") -> None:
         self._mounter = mounter
@@ -37,16 +37,15 @@ class MounterJob:
     async def mount(self, holder: bwrap.Holder, steps: Sequence[Step]) -> list[str]:
         """Applies the steps, and returns notes on caches that had to start empty."""
         listed = [(type(step).__name__, tuple(step)) for step in steps]
-        notes: list[str] = (await self._do(("mount", listed), [holder.mount_namespace]))[0]
+        with contextlib.closing(self):
+            notes: list[str] = (await self._do(("mount", listed), [holder.mount_namespace]))[0]
         return notes
 
-    async def start_guest(
-        self, holder: bwrap.Holder, shape: bwrap.Shape, channel: int
-    ) -> tuple[int, list[socket.socket]]:
-        """Returns what `entry.enter` does."""
+    async def start_guest(self, holder: bwrap.Holder, shape: bwrap.Shape, channel: int) -> list[socket.socket]:
+        """As `entry.start_guest`."""
         refusals = seccomp.program(seccomp.table(shape.confined))
         request = "guest", shape.own_network, seccomp.number_of("seccomp"), refusals
-        return await self._do(request, [holder.mount_namespace, holder.pidfd, channel])
+        return (await self._do(request, [holder.mount_namespace, holder.pidfd, channel]))[1]
 
     def close(self) -> None:
         if self._connection:
@@ -62,9 +61,9 @@ class MounterJob:
                 async with asyncio.timeout(JOB_SECONDS):
                     connection = await self._hand_over(protocol.encode(request), copies)
                     await process.readable(connection.fileno())
-                    _, received, flags, _ = socket.recv_fds(connection, 1, 8)
+                    header, received, flags, _ = socket.recv_fds(connection, protocol.LENGTH.size, 8)
                     sockets = [undo.enter_context(socket.socket(fileno=fd)) for fd in received]
-                    while part := await loop.sock_recv(connection, 1 << 16):
+                    while len(answer) < int.from_bytes(header) and (part := await loop.sock_recv(connection, 1 << 16)):
                         answer += part
                 failure, value = marshal.loads(answer)
                 if flags & socket.MSG_CTRUNC:  # the kernel drops the descriptors that we have no room for
@@ -73,7 +72,6 @@ class MounterJob:
                 failure, value = "the mounter did not answer", ""
             finally:
                 close_all(copies)
-                self.close()
             if failure:
                 raise (StageError if value == "Stage" else SetupError)(f"cannot set up the sandbox: {failure}")
             undo.pop_all()

@@ -72,7 +72,8 @@ def enter(namespace: int, kind: int) -> None:
 
 def enter_owner(namespace: int) -> None:
     """Joins the user namespace that owns this one, which gives every capability over it."""
-    enter(fcntl.ioctl(namespace, _NS_GET_USERNS), NEW_USERS)
+    if not os.path.samestat(os.fstat(owner := fcntl.ioctl(namespace, _NS_GET_USERNS)), os.stat("/proc/self/ns/user")):
+        enter(owner, NEW_USERS)
 
 
 def unshare(kind: int) -> None:

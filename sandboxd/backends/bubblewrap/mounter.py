@@ -1,14 +1,13 @@
 """The mounter changes a sandbox from outside, with no privilege on the host.
 
 It is a small, single-threaded process beside the daemon, since only such a process can join a user namespace. For each
-job it forks; the child joins the sandbox's, and either mounts and exits, or becomes the guest. Only the child is told
-its job, so the mounter, and each new guest, knows nothing of any policy or caller.
+job it forks; the child joins the sandbox's, mounts and exits. A sandbox's first child starts its guest before that.
+Only the child is told its job, so the mounter, and each new guest, knows nothing of any policy or caller.
 """
 
 import contextlib
 import errno
 import gc
-import marshal
 import os
 import signal
 import socket
@@ -16,8 +15,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from sandboxd.backends.bubblewrap import entry, kernel, mounts
-from sandboxd.guest import linux, protocol
-from sandboxd.guest import main as guest
+from sandboxd.guest import protocol
+from sandboxd.hostfs import syscalls
 
 _TRIES = 8  # for a file that the host replaces between our opening it and mounting on it
 # The path has changed since it was planned, and the daemon's watch will plan again; or it is beyond the sandbox too.
@@ -28,6 +27,7 @@ def main(fd: int) -> None:
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     os.umask(0)
     control = socket.socket(fileno=fd)
+    syscalls.call("getpid")  # loads the C library once, for all forks
     gc.freeze()  # keeps the pages that guests share with us shared
     with contextlib.suppress(EOFError, ConnectionError):
         protocol.reply(control)
@@ -36,44 +36,42 @@ def main(fd: int) -> None:
             if os.fork() == 0:
                 try:
                     control.close()
-                    _do_job(socket.socket(fileno=job))
+                    _serve(socket.socket(fileno=job))
                 finally:
                     os._exit(0)
             os.close(job)
 
 
-def _do_job(connection: socket.socket) -> None:
+def _serve(connection: socket.socket) -> None:
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    (job, *arguments), fds = protocol.receive(connection)
-    connection.sendall(b"!")  # until this, nothing has changed, and the daemon may give the job to another process
-    if job == "guest":
-        _start_guest(connection, *fds, *arguments)
-    else:
-        _mount(connection, fds[0], *arguments)
+    job = "guest"
+    while job == "guest":
+        (job, *arguments), fds = protocol.receive(connection)
+        connection.sendall(b"!")  # until this, nothing has changed, and the daemon may give the job to another process
+        if job == "guest":
+            _start_guest(connection, *fds, *arguments)
+        else:
+            _mount(connection, fds[0], *arguments)
+        for fd in fds:
+            os.close(fd)
 
 
 def _answer(connection: socket.socket, failure: str | None, value: Any, made: Sequence[socket.socket] = ()) -> None:
     """With a failure, `value` is the kind of step that failed."""
-    socket.send_fds(connection, [b"."], [each.fileno() for each in made])
-    connection.sendall(marshal.dumps((failure, value)))
-    connection.shutdown(socket.SHUT_WR)
+    answer = protocol.encode((failure, value))
+    if rest := answer[protocol.send(connection, answer, [each.fileno() for each in made]) :]:
+        connection.sendall(rest)
+    for each in made:
+        each.close()
 
 
-def _start_guest(connection: socket.socket, namespace: int, holder: int, channel: int, *settings: Any) -> None:
+def _start_guest(connection: socket.socket, *arguments: Any) -> None:
     try:
-        pid, sockets = entry.enter(namespace, holder, *settings)
+        sockets = entry.start_guest(*arguments)
     except OSError as error:
         _answer(connection, f"starting its guest: {error.strerror}", "")
-        return
-    _answer(connection, None, pid, sockets)
-    for each in (connection, *sockets):
-        each.close()
-    # Nothing of the host's stays open, not even the daemon's log.
-    null = os.open(os.devnull, os.O_RDWR)
-    for fd in range(3):
-        os.dup2(null, fd)
-    linux.close_all_but(channel)
-    guest.serve(guest.Guest, channel, adopts=True)
+    else:
+        _answer(connection, None, None, sockets)
 
 
 def _mount(connection: socket.socket, namespace: int, steps: list[tuple[str, tuple[Any, ...]]]) -> None:
