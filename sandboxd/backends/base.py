@@ -10,7 +10,7 @@ import resource
 import socket
 from collections.abc import AsyncIterator, Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Generic, Literal, NamedTuple, TypeVar
+from typing import Any, ClassVar, Generic, Literal, NamedTuple, Self, TypeVar
 
 import psutil
 
@@ -92,6 +92,10 @@ class Plan(abc.ABC):
 
     def __init__(self, resolved: ResolvedPolicy, protection: Protection, stores: Stores) -> None:
         self.resolved, self.protection, self.stores = resolved, protection, stores
+
+    def for_another(self, protection: Protection, stores: Stores) -> Self:
+        """The plan of a second sandbox with this policy, whose `protection` is a copy of ours."""
+        return type(self)(self.resolved, protection, stores)
 
     @abc.abstractmethod
     def describe(self) -> dict[str, Any]:

@@ -32,12 +32,9 @@ MAX_ROUNDS = 20  # of removing intruders in one look; past that, a command is fi
 
 
 class Scan(NamedTuple):
-    protection: Protection
+    plan: Plan
     disk: WatchedSnapshot
-    """The protection's own."""
-
-    def copy(self, *on_change: Callable[[], None]) -> "Scan":
-        return Scan(replace(self.protection, disk=(disk := self.disk.copy(*on_change))), disk)
+    """All that the plan and its protection were made from."""
 
 
 class Guard:
@@ -100,19 +97,19 @@ class Guard:
 
     def lend(self) -> Scan | None:
         """A copy of the scan, which the caller releases. None without the observer, where a scan also sets trust."""
-        return Scan(self.protection, self._disk).copy() if self.protection and self._is_observed else None
+        return Scan(self.plan, self._disk.copy()) if self.plan and self._is_observed else None
 
-    def borrow(self, scan: Scan | None) -> Protection | None:
+    def borrow(self, scan: Scan | None) -> Plan | None:
         """Takes another guard's scan for our first, if it still holds."""
         if not scan or scan.disk.is_stale():
             return None
-        protection, self._next = scan.copy(self.stirred.set, self.view_stirred.set)
-        return protection
+        self._next = scan.disk.copy(self.stirred.set, self.view_stirred.set)
+        return scan.plan
 
-    def rescan(self, live: bool, borrowed: Protection | None = None) -> Plan:
+    def rescan(self, live: bool, borrowed: Plan | None = None) -> Plan:
         """Returns the plan that fits the disk now. It blocks, so it runs on a thread; `finish_rescan` must follow."""
         if borrowed:
-            return self._commit_scan(borrowed)
+            return self._commit_scan(replace(borrowed.protection, disk=self._next), borrowed)
         plan, self._next = self._rescan(live)
         return plan
 
@@ -214,7 +211,7 @@ class Guard:
         barred, names = self._uncreatable_names or (), protection.names.items()
         return [it for name, it in names if name not in barred or (it.path != name and fold(it.path) == fold(name))]
 
-    def _commit_scan(self, protection: Protection) -> Plan:
+    def _commit_scan(self, protection: Protection, like: Plan | None = None) -> Plan:
         disk, places = protection.disk, self._resolved.places
         # What is staged is not the commands' to change on the host, so whatever appears there is the host's own.
         rules = Rules(
@@ -227,7 +224,8 @@ class Guard:
         self._workspace = self._workspace or workspace
         if not workspace or workspace != self._workspace:
             raise SandboxLostError(f"its workspace {places.workspace} was removed or replaced")
-        plan = self._planner(self._resolved, protection, self._stores)
+        stores = self._stores
+        plan = like.for_another(protection, stores) if like else self._planner(self._resolved, protection, stores)
         self._uncreatable_names = plan.uncreatable_names if self._uncreatable_names is None else self._uncreatable_names
         refuse_closed(protection.rules, disk)
         held = {

@@ -1,11 +1,12 @@
 """Turns path rules into a mount plan. It reads the disk that the rules were made from, and changes nothing."""
 
+import copy
 import hashlib
 import os
 import stat
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
 
 from sandboxd.backends import base
 from sandboxd.backends.bubblewrap.bwrap import Shape
@@ -104,6 +105,12 @@ class BubblewrapPlan(base.Plan):
         """If the host replaces one of these, a mount is lost."""
         hidden = {rule.path for rule in self._rules if rule.access is Access.HIDE and parent(rule.path) in filtered}
         self.left_out = frozenset(hidden - self.paths)
+
+    def for_another(self, protection: Protection, stores: base.Stores) -> Self:
+        """Only `steps` says where the stores lie, so nothing is worked out again."""
+        twin = copy.copy(self)
+        twin.protection, twin.stores, twin._disk = protection, stores, protection.disk
+        return twin
 
     def steps(self, previous: "BubblewrapPlan | None" = None) -> list[Step]:
         """All steps for a new sandbox, or those that bring one with the previous plan up to date."""
