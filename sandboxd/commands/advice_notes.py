@@ -11,7 +11,7 @@ async def known_cases(command: FinishedCommand) -> list[str]:
     """Output only picks among our own texts, so a command that forges it gets no word of its own into a note."""
     sandbox, notes = command.sandbox, []
     written = [denial.target for denial in command.denials if denial.kind == "write"]
-    for case in known.cases() if sandbox.resolved.confined else ():
+    for case in known.cases() if sandbox.resolved.confined and (written or command.exit_code) else ():
         if not any(map(case.covers, written)) and not (command.exit_code and case.shows_in(command.tail)):
             continue
         if not case.key:

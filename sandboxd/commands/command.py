@@ -72,7 +72,9 @@ class Execution:
         self._number, self._started = 0, time.monotonic()
         self._cwd = os.path.join(os.fsencode(sandbox.resolved.places.start), command.cwd).rstrip(b"/") or b"/"
         self._asked = command.wraps or Command(command.argv, self._cwd, command.env)
-        self._stop: asyncio.Future[str] = asyncio.get_running_loop().create_future()
+        self._stop = ""
+        """The ending that it is to be stopped with."""
+        self._ended_or_stopping = asyncio.Event()
         self._running_on: RunnerHandle | None = None
         self._early_signals: list[int] = []
         self._missed = 0
@@ -83,16 +85,16 @@ class Execution:
 
     @property
     def stopping(self) -> bool:
-        return self._stop.done()
+        return bool(self._stop)
 
     @property
     def cancelled(self) -> bool:
-        return self._stop.done() and self._stop.result() == "cancelled"
+        return self._stop == "cancelled"
 
     def stop(self, ending: str = "cancelled") -> None:
         """Has the command's whole tree killed. `run` is never cancelled itself, so that it always clears up."""
-        if not self._stop.done():
-            self._stop.set_result(ending)
+        self._stop = self._stop or ending
+        self._ended_or_stopping.set()
 
     def send_signal(self, number: int) -> None:
         if not self._running_on:
@@ -142,7 +144,7 @@ class Execution:
                 if ending in ("exited", "signaled") and sandbox.disk.hits > hits:
                     code, ending = KILLED, "disk"
                 sandbox.recorder.ending(self._number, ending, code)
-            if ending == "cancelled" and not self._stop.done():
+            if ending == "cancelled" and not self._stop:
                 sandbox.raise_if_aborted()
             usage = Usage(self._spent[0] / 1e6, max(self._spent[1], peak.memory_bytes), sandbox.disk.used)
             return await self._result(code, ending, observed, usage)
@@ -158,13 +160,14 @@ class Execution:
             runner = await runners.take()
             self._sandbox.feed.assign(runner.pid, self._number)
             ended = await self._start(runner, stdin)
-            await asyncio.wait([ended, self._stop], return_when=asyncio.FIRST_COMPLETED)  # type: ignore[type-var]
+            ended.add_done_callback(lambda _: self._ended_or_stopping.set())
+            await self._ended_or_stopping.wait()
             if not ended.done() or (reply := ended.result()) is None:
                 self._spent = await runners.kill(runner, ended)
-                if ended.done() and not self._stop.done() and not self._sandbox.close_task:
+                if ended.done() and not self._stop and not self._sandbox.close_task:
                     runners.close()  # the idle ones may be dying of the same signal
                     return KILLED, "signaled"  # with its runner, by another process inside
-                return (TIMED_OUT, "timeout") if self._stop.done() and self._stop.result() == "timeout" else _CANCELLED
+                return (TIMED_OUT, "timeout") if self._stop == "timeout" else _CANCELLED
             close_all(reply.fds)
             self._spent = reply.spent
             if not reply.errno:
@@ -221,20 +224,8 @@ class Execution:
     async def _result(self, code: int, ending: str, observed: list[Denial], usage: Usage) -> Result:
         kept = self.output.kept
         stdout, stderr = bytes(kept[STDOUT]), bytes(kept[STDERR])
-        # A command that succeeds may well be printing an old error, as grep or cat would.
-        one_stream = self._command.merge_stderr or self._command.terminal
-        outputs = [stderr, stdout] if code or one_stream else [stderr]
         sandbox, asked = self._sandbox, self._asked
-        places, guest = sandbox.resolved.places, sandbox.guest
-        traits = inference.GuestTraits(not guest.has_mounts, guest.host_folders)
-        overlay = places.workspace if sandbox.stage and not sandbox.stage.copied else None
-        evidence = Evidence(
-            outputs, asked.argv, os.fsdecode(asked.cwd), places.home, sandbox.protection, traits, overlay
-        )
-        inferred = await evidence.denials() if any(outputs) else []
-        if guest.observer:  # it has seen every write that was refused, and output can be forged
-            seen = {denial.target for denial in observed}
-            inferred = [denial for denial in inferred if denial.kind != "write" and denial.target not in seen]
+        inferred = await self._infer(code, stdout, stderr, observed)
         found = [d if d.observed else sandbox.report(d, self._number) for d in ranking.distinct(observed + inferred)]
         cwd = os.fsdecode(asked.cwd)
         said = await notes.gather(
@@ -245,6 +236,25 @@ class Execution:
             return Result(code, ending, b"", b"", False, found, said, usage)
         truncated = bool(kept[STDOUT].omitted or kept[STDERR].omitted)
         return Result(code, ending, stdout, stderr, truncated, found, said, usage)
+
+    async def _infer(self, code: int, stdout: bytes, stderr: bytes, observed: list[Denial]) -> list[Denial]:
+        # A command that succeeds may well be printing an old error, as grep or cat would.
+        one_stream = self._command.merge_stderr or self._command.terminal
+        if not any(outputs := [stderr, stdout] if code or one_stream else [stderr]):
+            return []
+        sandbox, asked = self._sandbox, self._asked
+        places, guest = sandbox.resolved.places, sandbox.guest
+        traits = inference.GuestTraits(not guest.has_mounts, guest.host_folders)
+        overlay = places.workspace if sandbox.stage and not sandbox.stage.copied else None
+        evidence = Evidence(
+            outputs, asked.argv, os.fsdecode(asked.cwd), places.home, sandbox.protection, traits, overlay
+        )
+        inferred = await evidence.denials()
+        if not guest.observer:
+            return inferred
+        # It has seen every write that was refused, and output can be forged.
+        seen = {denial.target for denial in observed}
+        return [denial for denial in inferred if denial.kind != "write" and denial.target not in seen]
 
 
 _CANCELLED = KILLED, "cancelled"

@@ -1,6 +1,7 @@
 """Notes on what PATH or an argument names, where a sandbox sees something other than the host does."""
 
 import asyncio
+import copy
 import itertools
 import os
 import re
@@ -14,7 +15,7 @@ from sandboxd.commands.finished import TAIL_BYTES, FinishedCommand
 from sandboxd.hostfs.paths import parent
 from sandboxd.hostfs.snapshot import FsSnapshot
 from sandboxd.policy.paths import narrowest, programs
-from sandboxd.policy.paths.rules import Access
+from sandboxd.policy.paths.rules import Access, Rules
 from sandboxd.policy.paths.verdicts import judge
 from sandboxd.sandbox.grants import REFUSED
 from sandboxd.sandbox.sandbox import Sandbox
@@ -42,6 +43,8 @@ class _Memory:
 
 
 _memories: weakref.WeakKeyDictionary[Sandbox, _Memory] = weakref.WeakKeyDictionary()
+_clean: weakref.WeakKeyDictionary[Rules, _Memory] = weakref.WeakKeyDictionary()
+"""A first look that found nothing. It holds for all sandboxes of one resolved policy, as a batch's are."""
 
 
 async def lost_programs(command: FinishedCommand) -> list[str]:
@@ -74,6 +77,8 @@ async def lost_programs(command: FinishedCommand) -> list[str]:
     async with asyncio.timeout(SECONDS):
         found = await asyncio.wrap_future(_threads.submit(look))
     memory.names |= set(names) - {os.path.basename(program.path) for program in found}
+    if is_new and not found:
+        _clean[sandbox.resolved.rules] = _Memory(search_path, set(names))
     by_folder: dict[str, list[programs.LostProgram]] = {}
     for program in found:
         by_folder.setdefault(parent(program.verdict.path), []).append(program)
@@ -102,7 +107,7 @@ async def private_arguments(command: FinishedCommand) -> list[str]:
     A path within a script counts only if the host has it: scripts use /tmp for their own files all the time.
     """
     sandbox = command.sandbox
-    if not sandbox.guest.has_mounts:  # such a folder is closed there, so a denial tells
+    if "/" not in command.command_line or not sandbox.guest.has_mounts:  # with none it is closed, so a denial tells
         return []
     memory, protection = _memory(sandbox), sandbox.protection
     denied, paths = {denial.target for denial in command.denials}, dict[str, bool]()
@@ -148,7 +153,8 @@ async def _of_argument(sandbox: Sandbox, path: str, is_on_host: bool) -> str:
 
 
 def _memory(sandbox: Sandbox) -> _Memory:
-    memory = _memories.setdefault(sandbox, _Memory())
+    if not (memory := _memories.get(sandbox)):
+        memory = _memories[sandbox] = copy.deepcopy(_clean.get(sandbox.resolved.rules, _Memory()))
     for remembered in (memory.names, memory.paths):
         if len(remembered) > MAX_REMEMBERED:
             remembered.clear()

@@ -64,6 +64,8 @@ class Failures:
 
         If the command succeeded, those that may be a host's normal behaviour are left out.
         """
+        if not (self._waiting or self._failed):
+            return []
         slow = {each.target: each for each in self._waiting if time.monotonic() - each.started > SLOW_SECONDS}
         found = [each for each in (*slow.values(), *self._failed.values()) if each.started >= since]
         if not command_failed:

@@ -68,11 +68,11 @@ class Policy:
     layers: tuple[Layer, ...]
     builtin: Builtin
 
-    @property
+    @functools.cached_property
     def backend(self) -> str:
         return self.last(lambda content: content.backend) or "auto"
 
-    @property
+    @functools.cached_property
     def image(self) -> str | None:
         return self.last(lambda content: content.image) if self.backend == "docker" else None
 
