@@ -28,6 +28,10 @@ class Overlay:
         """Perhaps under another name. A file that was saved by rename has no such mark."""
         return self.tree.attribute(path, "user.overlay.origin") is not None
 
+    def was_swapped(self, folder: str, found: os.stat_result) -> bool:
+        """Whether the host is known to have had another folder there at first."""
+        return False
+
     def removed(self, folder: str, present: dict[str, os.stat_result], replaced: bool) -> Iterator[str]:
         """The names that are gone with no mark of their own."""
         return iter(self.host.entries(folder).keys() - present.keys() if replaced else ())
@@ -39,7 +43,9 @@ class Copy:
     def __init__(self, host: Tree, store: str) -> None:
         """Opens what `make_copy` made."""
         self.host, self.tree = host, ExactTree(f"{store}/copy")
-        self._first: dict[str, dict[str, tuple[int, ...]]] = marshal.loads(Path(store, "first").read_bytes())
+        self._first: dict[str, dict[str, tuple[int, ...]]]
+        self._host_inodes: dict[str, int]
+        self._first, self._host_inodes = marshal.loads(Path(store, "first").read_bytes())
 
     def replaces(self, folder: str) -> bool:
         return False
@@ -53,6 +59,9 @@ class Copy:
         first = self._first.get(folder, {}).get(name)
         return bool(first and not stat.S_ISDIR(first[0]))
 
+    def was_swapped(self, folder: str, found: os.stat_result) -> bool:
+        return self._host_inodes.get(folder) != found.st_ino
+
     def removed(self, folder: str, present: dict[str, os.stat_result], replaced: bool) -> Iterator[str]:
         return iter(self._first.get(folder, {}).keys() - present.keys())
 
@@ -65,17 +74,18 @@ def make_copy(host: Tree, store: str, is_hidden: Callable[[str], bool]) -> None:
 
     It is closed too, or `git commit -a` would take its emptiness for a change.
     """
-    tree, first = Tree(f"{store}/copy"), {}
+    tree, first, inodes = Tree(f"{store}/copy"), {}, {}
     os.makedirs(tree.top)
     todo = [""]
     for folder in todo:
         with host.folder(folder) as source, tree.folder(folder) as target:
+            inodes[folder] = os.fstat(source).st_ino
             hidden = {name: is_hidden(f"{host.top}/{join(folder, name)}") for name in os.listdir(source)}
             names = [name for name in hidden if _copy(name, source, target, is_empty=hidden[name])]
             made = {name: os.lstat(name, dir_fd=target) for name in names}
         first[folder] = {name: _version(found) for name, found in made.items()}
         todo += [join(folder, name) for name, found in made.items() if is_folder(found) and not hidden[name]]
-    Path(store, "first").write_bytes(marshal.dumps(first))  # beside the copy, where no command can reach
+    Path(store, "first").write_bytes(marshal.dumps((first, inodes)))  # beside the copy, where no command can reach
 
 
 def _version(found: os.stat_result) -> tuple[int, ...]:

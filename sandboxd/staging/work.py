@@ -234,6 +234,9 @@ class StageWork:
                 # A folder that was moved here has a later ctime and its old mtime, and its files show nothing.
                 moved = (n for n, it in folders.items() if it.st_ctime_ns > max(self._started, it.st_mtime_ns))
                 conflicts += [n for n in moved if folders[n].st_ctime_ns != self._folders.get(n)]
+                if path not in self._applied:  # a write in that folder hides this sign too
+                    changed = (n for n, it in folders.items() if it.st_ctime_ns > self._started)
+                    conflicts += [n for n in changed if self._layer.was_swapped(n, folders[n])]
             elif self._was_removed(path, next(iter(folders), ""), repository):
                 conflicts.append(path)
             if kept:

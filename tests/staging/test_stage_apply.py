@@ -44,6 +44,17 @@ def test_apply_changes_nothing_if_the_host_was_there_first(scene, stage, name):
     assert state_of(scene) == before
 
 
+@pytest.mark.parametrize("folder", ["src", "new"])
+def test_a_copy_sees_an_older_folder_that_the_host_has_moved_in_and_written_in(scene, folder):
+    scene.host("mkdir src backup; echo old > src/f; echo precious > backup/f")
+    box = scene.sandbox(stage="copy")
+    succeeds(box, f"mkdir -p {folder}; echo staged > {folder}/f")
+    scene.host(f"rm -r src; mv backup {folder}; touch {folder}/another")
+    with pytest.raises(ConflictError, match=f"changed {folder} "):
+        box.apply()
+    assert (scene.ws / folder / "f").read_text() == "precious\n"
+
+
 @both_kinds
 def test_the_hosts_other_work_is_no_conflict_and_is_kept(scene, stage):
     scene.host("mkdir src; echo old | tee src/ours src/theirs src/dropped src/moving")
