@@ -11,6 +11,7 @@ from typing import Any
 
 from sandboxd.apps.batch.grading import UNITTEST_ID
 from sandboxd.apps.batch.rows import BadLinesError, Row, read_rows
+from sandboxd_api.errors import RequestLimitError
 
 MAX_ID_CHARACTERS = 1000
 
@@ -206,7 +207,7 @@ def _check_gradable(job: Job) -> None:
 
 def _id(value: object, key: str = "id") -> str:
     if len(name := _text(key, str(value) if type(value) is int else value)) > MAX_ID_CHARACTERS:
-        raise ValueError(f"{key} is longer than {MAX_ID_CHARACTERS:,} characters")
+        raise RequestLimitError(f"{key} is longer than {MAX_ID_CHARACTERS:,} characters")
     return name
 
 

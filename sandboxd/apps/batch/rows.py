@@ -21,17 +21,22 @@ class BadLinesError(InvalidRequestError):
         self.problems = problems
 
 
+class LongLinesError(BadLinesError, RequestLimitError):
+    """One of the problems is a cap."""
+
+
 def read_rows(path: str, take: Callable[[str, Row], None]) -> None:
     """Hands `take` each row's place and content, with its keys in lower case. It raises ValueError for a bad one."""
     if path.lower().endswith(".parquet"):
         raise InvalidRequestError(f"cannot use {path}: it is Parquet. Export it as JSON Lines")
-    problems, count = [], 0
+    problems, count, kind = [], 0, BadLinesError
     try:
         for count, (place, text) in enumerate(_entries(path) or _lines(path), 1):
             try:
                 take(place, _row(text))
-            except ValueError as error:
+            except (ValueError, RequestLimitError) as error:
                 problems.append(f"{path}, {place}: {error}")
+                kind = LongLinesError if isinstance(error, RequestLimitError) else kind
             if len(problems) == MAX_PROBLEMS:
                 problems.append(f"{path} was not read past {place}")
                 break
@@ -40,7 +45,7 @@ def read_rows(path: str, take: Callable[[str, Row], None]) -> None:
     except OSError as error:
         raise InvalidRequestError(f"cannot read {path}: {error.strerror}") from None
     if problems:
-        raise BadLinesError(path, problems)
+        raise kind(path, problems)
     if not count:
         raise InvalidRequestError(f"cannot use {path}: it has no jobs")
 
@@ -69,7 +74,7 @@ def _lines(path: str) -> Iterator[tuple[str, str]]:
         while line := file.readline(MAX_LINE_CHARACTERS + 1):
             number, size = number + 1, size + len(line)
             if len(line) > MAX_LINE_CHARACTERS:
-                raise BadLinesError(path, [f"{path}, line {number}: it is longer than 32 MiB"])
+                raise LongLinesError(path, [f"{path}, line {number}: it is longer than 32 MiB"])
             _check_size(path, size)
             if line.strip():
                 yield f"line {number}", line

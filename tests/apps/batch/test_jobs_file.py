@@ -5,7 +5,7 @@ import pytest
 from sandboxd.apps.batch.jobs import Defaults, read_jobs
 from sandboxd.apps.batch.rows import MAX_LINE_CHARACTERS, BadLinesError
 from sandboxd.policy.units import seconds
-from sandboxd_client import InvalidRequestError
+from sandboxd_client import InvalidRequestError, LimitError
 
 JOB = {"id": "a", "workspace": ".", "command": "true"}
 
@@ -80,6 +80,13 @@ def test_a_bad_line_names_its_cause(read, text, cause):
         read(f"{line(id='first')}\n{text}\n")
     [problem] = caught.value.problems
     assert "line 2: " in problem and cause in problem
+
+
+@pytest.mark.parametrize("text", ["x" * (MAX_LINE_CHARACTERS + 1), line(id="x" * 1001)], ids=["line", "id"])
+def test_a_line_past_a_cap_is_a_limit_error_too(read, text):
+    with pytest.raises(LimitError) as caught:
+        read(text)
+    assert "is longer than" in caught.value.problems[0]
 
 
 def test_an_endless_line_and_an_empty_file_are_refused(read):
