@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import subprocess
+import tempfile
 from collections.abc import Iterator
 from functools import partial
 
@@ -33,6 +34,8 @@ def comparisons(site: Site) -> Iterator[Comparison]:
     yield apart("one-shot client.run, 100 ms apart", one_shot, target=1)
     policies = ({"env": {"set": {"CALL": str(number)}}} for number in itertools.count())
     yield apart("the same, with a new policy each time", lambda: one_shot(policy=next(policies)), target=1.5)
+    folders = iter([tempfile.mkdtemp(dir=site.scratch) for _ in range(50)])
+    yield apart("the same, with a new path rule each time", lambda: one_shot(write=[next(folders)]), target=1.5)
     yield apart("one-shot client.run on the landlock back end", lambda: one_shot(policy={"backend": "landlock"}))
     # Codex makes and removes protected names in its workspace. In ours, that would drop the spare before each call.
     twin = dataclasses.replace(site, workspace=site.scratch / "twin")

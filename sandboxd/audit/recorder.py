@@ -67,7 +67,7 @@ class AuditRecorder:
         self._opening: dict[str, Any] | None = None
         """The first record, until it is written. A spare that is never used leaves none."""
 
-    def describe(self, resolved: ResolvedPolicy, ceilings: Sequence[str], backend: str, observes: bool) -> None:
+    def describe(self, resolved: ResolvedPolicy, ceilings: Sequence[Policy], backend: str, observes: bool) -> None:
         policy, network = resolved.policy, resolved.network
         self._learn_secrets(resolved)
         self._opening = {
@@ -78,7 +78,7 @@ class AuditRecorder:
             "workspace": resolved.places.workspace,
             "mode": policy.mode,
             "digest": digest.digest(policy),
-            "ceilings": list(ceilings),
+            "ceilings": list(map(digest.digest, ceilings)),
             "files": [layer.origin for layer in policy.layers if layer.is_file],
             "policy": digest.settings(policy),
             "effective": {

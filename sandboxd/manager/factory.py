@@ -13,12 +13,13 @@ from sandboxd.backends.base import Backend, UnavailableError
 from sandboxd.manager import doctor
 from sandboxd.manager.ceilings import Ceilings
 from sandboxd.manager.planner import Planned, Planner, Request
-from sandboxd.manager.spare import Spare
+from sandboxd.manager.spare import Built, Spare, are_alike
 from sandboxd.policy.load import Layer, load
 from sandboxd.policy.resolve import Caller, DaemonInstall
+from sandboxd.sandbox import widening
 from sandboxd.sandbox.sandbox import Sandbox
 from sandboxd.sandbox.services import DaemonServices
-from sandboxd_api.errors import SetupError
+from sandboxd_api.errors import SandboxdError, SetupError
 
 PREPARE_SECONDS = 0.02  # lets a short command finish before the next guest takes a core
 _OTHER_WAYS = 'Or use backend = "docker" on the host of an engine, or a remote daemon with SANDBOXD_ADDRESS'
@@ -42,9 +43,9 @@ class Factory:
         self._passed_over: list[str] = []
         """Why `auto` is not an earlier choice."""
         self._planner = Planner(host, services.watcher)
-        self._last: Request | None = None
-        self._repeated: tuple[Sandbox, Sequence[Layer]] | None = None
-        """The latest sandbox, if the one before it had the same request."""
+        self._last: Planned | None = None
+        self._followed: Built | None = None
+        """The latest sandbox, if the one before it was alike, with the plan for a spare."""
         self._spare: Spare | None = None
         self._closed = False
         with contextlib.suppress(SetupError):  # each request reports that
@@ -53,36 +54,42 @@ class Factory:
     async def make(self, read_layers: Callable[[], Sequence[Layer]], caller: Caller, claims: Claims) -> Sandbox:
         layers, policy = await asyncio.to_thread(lambda: (found := read_layers(), load(found)))
         request = Request.of(policy, caller, self._ceilings_of(caller.name).current())
-        sandbox = await self._take_spare(request) if self._spare and self._spare.request == request else None
-        if not sandbox:
-            planned = await self._planner.plan(layers, request)
+        built, last = None, self._last
+        if self._spare and self._spare.model.request == request:  # then it need not even be resolved
+            built = await self._take_spare(lambda it: it.request == request)
+        planned = built.planned if built else await self._planner.plan(layers, request)
+        repeats = bool(last and last.request == request)
+        follows = repeats or bool(last and are_alike(last, planned))
+        if not built and self._spare:
             # It holds this workspace's caches, or else the one place that this request's spare will need.
-            if self._spare and (self._spare.workspace == planned.resolved.places.workspace or request == self._last):
-                await self._take_spare(None)
-            sandbox = await self._open(planned, claims)
+            if follows or self._spare.model.resolved.places.workspace == planned.resolved.places.workspace:
+                built = await self._take_spare(functools.partial(are_alike, planned))
+        model, sandbox = built or Built(planned, await self._open(planned, claims))
         try:
+            if model is not planned:
+                await widening.take_on(sandbox, planned.resolved)
             sandbox.recorder.announce(claims)
-        except SetupError:
+        except SandboxdError:
             await sandbox.close()
             raise
-        self._repeated, self._last = (sandbox, layers) if request == self._last else None, request
+        # While each request is new, the spare's own stays the model, since its plan is kept.
+        self._last, self._followed = planned, Built(planned if repeats else model, sandbox) if follows else None
         asyncio.get_running_loop().call_later(PREPARE_SECONDS, self._prepare, sandbox)
         return sandbox
 
     def finish(self, sandbox: Sandbox) -> asyncio.Task[None] | None:
         """Closes a one-shot sandbox. Returns that work, unless the result need not wait because nothing lives in it."""
-        if self._closed or self._spare or not self._repeated or self._repeated[0] is not sandbox or not self._last:
+        if self._closed or self._spare or not self._followed or self._followed.sandbox is not sandbox:
             return sandbox.close()
         if not Spare.can_follow(sandbox):
             return sandbox.close()
-        build = functools.partial(self._build_ahead, self._repeated[1], self._last)
-        self._spare = Spare(self._last, sandbox, self._planner, build)
+        self._spare = Spare(self._followed, self._planner, self._build_ahead)
         return None
 
     async def expire(self) -> None:
         self._planner.expire()
         if self._spare and self._spare.is_outdated():
-            await self._take_spare(None)
+            await self._take_spare()
 
     async def diagnose(self, name: str = "auto") -> list[doctor.Check]:
         """The canaries are ours and touch only what was made for them, so no ceiling bounds them."""
@@ -96,20 +103,21 @@ class Factory:
 
     async def close(self) -> None:
         self._closed = True
-        await self._take_spare(None)
+        await self._take_spare()
         for backend in self._backends.values():
             await backend.close()
         self._planner.close()
 
-    async def _take_spare(self, request: Request | None) -> Sandbox | None:
+    async def _take_spare(self, fits: Callable[[Planned], bool] = lambda _: False) -> Built | None:
         spare, self._spare = self._spare, None
-        return await spare.take(request) if spare else None
+        return await spare.take(fits) if spare else None
 
-    async def _build_ahead(self, layers: Sequence[Layer], request: Request) -> tuple[Planned, Sandbox]:
-        sandbox = await self._open(planned := await self._planner.plan(layers, request), claims=None)
+    async def _build_ahead(self, model: Planned) -> Built:
+        planned = await self._planner.plan(model.layers, model.request, for_spare=True)
+        sandbox = await self._open(planned, claims=None)
         await sandbox.runners.warm_up()
         self._prepare(sandbox)  # in case this one is dropped
-        return planned, sandbox
+        return Built(planned, sandbox)
 
     async def _open(self, planned: Planned, claims: Claims | None) -> Sandbox:
         resolved, request = planned.resolved, planned.request

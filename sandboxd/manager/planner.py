@@ -38,6 +38,7 @@ class Request(NamedTuple):
 
 @dataclass(eq=False)
 class Planned:
+    layers: Sequence[Layer]
     request: Request
     resolved: ResolvedPolicy
     began: float
@@ -59,12 +60,12 @@ class Planner:
         self._mounted = 0.0
         """When the host was last seen to have mounted or unmounted anything."""
 
-    async def plan(self, layers: Sequence[Layer], request: Request) -> Planned:
+    async def plan(self, layers: Sequence[Layer], request: Request, for_spare: bool = False) -> Planned:
         kept, last, began = self._kept, self._last, self._look_at_mounts()
         if kept and kept.request == request and began - kept.began < REUSE_SECONDS and self.is_current(kept):
             self._last = kept
             return kept
-        repeats = last and last.request == request and is_repeatable(last.resolved, request.ceilings)
+        repeats = for_spare or (last and last.request == request and is_repeatable(last.resolved, request.ceilings))
         disk = WatchedSnapshot(self._watcher) if repeats and not self._watcher.polls else None
         arguments = request.ceilings, layers, request.caller, self._host, disk or FsSnapshot()
         try:
@@ -74,7 +75,7 @@ class Planner:
                 disk.release()
             raise
         request = Request.of(resolved.policy, *request[1:])  # resolving has read the policy's files again
-        self._last = planned = Planned(request, resolved, began, disk)
+        self._last = planned = Planned(layers, request, resolved, began, disk)
         if disk:
             self._keep(planned)
             disk.changed |= not is_repeatable(resolved, request.ceilings)

@@ -1,26 +1,36 @@
-"""Builds the next sandbox ahead of time for a caller that keeps making the same one-shot run.
+"""Builds the next sandbox ahead of time for a caller whose one-shot runs are alike.
 
-It has run nothing, and is dropped if the request differs, or anything on the disk that it was built from has changed.
+It has run nothing, and is dropped if the request is unlike those, or anything on the disk that it rests on has changed.
 """
 
 import asyncio
 import contextlib
+import dataclasses
 from collections.abc import Awaitable, Callable
+from typing import NamedTuple
 
-from sandboxd.manager.planner import Planned, Planner, Request, is_repeatable
+from sandboxd.manager.planner import Planned, Planner, is_repeatable
+from sandboxd.policy import digest
+from sandboxd.policy.resolve import ResolvedPolicy
 from sandboxd.sandbox.sandbox import Sandbox
 from sandboxd_api.errors import SandboxdError
 
 PAUSE_SECONDS = 0.005  # for the last result to get out before the work starts
 
-_Build = Callable[[], Awaitable[tuple[Planned, Sandbox]]]
+
+class Built(NamedTuple):
+    planned: Planned
+    sandbox: Sandbox
+
+
+_Build = Callable[[Planned], Awaitable[Built]]
 
 
 class Spare:
-    def __init__(self, request: Request, last: Sandbox, planner: Planner, build: _Build) -> None:
-        """`last` is closed first, so that the spare gets its caches."""
-        self.request, self.workspace, self._planner = request, last.resolved.places.workspace, planner
-        self._building = asyncio.create_task(self._build(last.close(PAUSE_SECONDS), build))
+    def __init__(self, last: Built, planner: Planner, build: _Build) -> None:
+        """The last sandbox is closed first, so that the spare gets its caches."""
+        self.model, self._planner = last.planned, planner
+        self._building = asyncio.create_task(self._build(last.sandbox.close(PAUSE_SECONDS), build))
 
     @staticmethod
     def can_follow(sandbox: Sandbox) -> bool:
@@ -37,21 +47,46 @@ class Spare:
         if not self._building.done():
             return False
         built = not self._building.exception() and self._building.result()
-        return not built or not self._planner.is_current(built[0])
+        return not built or not self._planner.is_current(built.planned)
 
-    async def take(self, request: Request | None) -> Sandbox | None:
-        """The sandbox, if it is just what this request would get now. Otherwise it is closed."""
+    async def take(self, fits: Callable[[Planned], bool]) -> Built | None:
+        """The sandbox, if its plan fits and is just what would be planned now. Otherwise it is closed."""
         if not (built := await self._building):
             return None
         planned, sandbox = built
-        if planned.request == request and self._planner.is_current(planned):
+        if fits(planned) and self._planner.is_current(planned):
             if not sandbox.close_task and not sandbox.guard.is_stale(thorough=True):
-                return sandbox
+                return built
         await sandbox.close()
         return None
 
-    async def _build(self, closing: Awaitable[None], build: _Build) -> tuple[Planned, Sandbox] | None:
+    async def _build(self, closing: Awaitable[None], build: _Build) -> Built | None:
         await closing
         with contextlib.suppress(SandboxdError, OSError):  # the caller's own attempt will meet it again
-            return await build()
+            return await build(self.model)
         return None
+
+
+def are_alike(one: Planned, other: Planned) -> bool:
+    """Whether a sandbox that was built for one, and has run nothing, can take on the other's policy."""
+    if (one.request.caller, one.request.ceilings) != (other.request.caller, other.request.ceilings):
+        return False
+    return one is other or _built_in(one.resolved) == _built_in(other.resolved)
+
+
+def _built_in(resolved: ResolvedPolicy) -> object:
+    """All of a policy but what is read afresh for each command or lookup: variables, allowed names, and two limits.
+
+    It names what may differ, so a key or a field that is added later must be the same.
+    """
+    settings, network = digest.settings(resolved.policy), resolved.network
+    for table, keys in {"env": ("set", "pass"), "network": ("allow",), "limits": ("timeout", "output")}.items():
+        settings[table] = {key: value for key, value in settings.get(table, {}).items() if key not in keys}
+    addresses = {pattern: origin for pattern, origin in network.allow.items() if not isinstance(pattern.hosts, str)}
+    return {field.name: getattr(resolved, field.name) for field in dataclasses.fields(resolved)} | {
+        "policy": settings,
+        "rules": list(resolved.rules),
+        "network": (dataclasses.replace(network, allow=addresses), network.inspected),
+        "limits": vars(resolved.limits) | dict.fromkeys(("timeout", "output")),
+        **dict.fromkeys(("environment", "dropped", "grant_checks")),
+    }

@@ -22,7 +22,6 @@ from sandboxd.guard.guarded import GuardedPaths
 from sandboxd.guard.journal import Journal
 from sandboxd.hostfs import removal
 from sandboxd.hostfs.paths import child
-from sandboxd.policy.digest import digest
 from sandboxd.policy.load import Policy
 from sandboxd.policy.protect import Protection
 from sandboxd.policy.resolve import ResolvedPolicy
@@ -114,7 +113,7 @@ class Sandbox:
         supervisor, folder = Supervisor(name), child(services.locations.sandboxes, name)
         recorder = AuditRecorder(services.audit, name, owner)
         observes = backend.observes(resolved)
-        recorder.describe(resolved, [digest(ceiling) for ceiling in ceilings], backend.name, observes)
+        recorder.describe(resolved, ceilings, backend.name, observes)
         if claims:
             recorder.announce(claims)
         feed = ActivityFeed(recorder, supervisor, resolved)

@@ -3,6 +3,8 @@
 import asyncio
 import contextlib
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from sandboxd.backends.features import Feature
 from sandboxd.policy.load import Layer
@@ -13,6 +15,9 @@ from sandboxd.sandbox.network import start_inspector
 from sandboxd.sandbox.sandbox import Sandbox
 from sandboxd.sandbox.supervisor import on_own_thread
 from sandboxd_api.errors import RefusedError
+
+if TYPE_CHECKING:
+    from sandboxd.network.http.inspector import Inspector
 
 
 async def grant(sandbox: Sandbox, layers: Sequence[Layer], variables: Mapping[str, str]) -> None:
@@ -41,16 +46,26 @@ async def grant(sandbox: Sandbox, layers: Sequence[Layer], variables: Mapping[st
         if inspector and vault:
             inspector.adopt(new, vault)
             sandbox.recorder.conceal(vault.secrets)
-        with sandbox.supervisor.enforcing("grant"):
-            sandbox.checkpoints.resolved = new
-            if sandbox.stage:
-                sandbox.stage.resolved = new
-            await network.widen(new, inspector)
-            if plan := await sandbox.guarding.adopt(new, remounts):
-                sandbox.trust_folder = plan.trust_folder
-            sandbox.resolved, sandbox.grants = new, GrantFilter(new, sandbox.services.ceilings)
-            vars(sandbox).pop("environment", None)
-        sandbox.raise_if_aborted()
+        await _adopt(sandbox, new, inspector, remounts)
+
+
+async def take_on(sandbox: Sandbox, new: ResolvedPolicy) -> None:
+    """For a spare, which has run nothing and has no record yet. `new` differs in nothing that it was built from."""
+    await _adopt(sandbox, replace(new, rules=sandbox.resolved.rules), None, remounts=False)
+    sandbox.recorder.describe(new, sandbox.ceilings, sandbox.backend.name, sandbox.backend.observes(new))
+
+
+async def _adopt(sandbox: Sandbox, new: ResolvedPolicy, inspector: "Inspector | None", remounts: bool) -> None:
+    with sandbox.supervisor.enforcing("grant"):
+        sandbox.checkpoints.resolved = new
+        if sandbox.stage:
+            sandbox.stage.resolved = new
+        await sandbox.network.widen(new, inspector)
+        if plan := await sandbox.guarding.adopt(new, remounts):
+            sandbox.trust_folder = plan.trust_folder
+        sandbox.resolved, sandbox.grants = new, GrantFilter(new, sandbox.services.ceilings)
+        vars(sandbox).pop("environment", None)
+    sandbox.raise_if_aborted()
 
 
 def _mounted(resolved: ResolvedPolicy) -> object:

@@ -1,9 +1,10 @@
-"""A repeated one-shot run gets a sandbox that was built ahead of time. Nothing but its speed may tell."""
+"""A one-shot run that is like the last two gets a sandbox that was built ahead. Nothing but its speed may tell."""
 
-import json
+import itertools
 import os
 
 import pytest
+from manager.spares import by_a_spare, logged, records, spare, waiting
 from scenes import eventually, own_daemon, write
 
 from sandboxd_client import InvalidRequestError
@@ -21,23 +22,6 @@ def client(daemon):
         yield client
 
 
-def logged(daemon, event):
-    lines = [json.loads(line) for file in (daemon.state / "audit").iterdir() for line in file.read_text().splitlines()]
-    return [record["sandbox"] for record in lines if record["event"] == event]
-
-
-def spare(scene, command="true", **options):
-    """Repeats a run, and returns the id of the sandbox that then waits."""
-    for _ in range(2):
-        assert scene.run(command, **options).exit_code == 0
-
-    def waiting():
-        planned = {file.parent.name for file in scene.daemon.state.glob("sandboxes/*/journal.json")}
-        return planned - set(logged(scene.daemon, "sandbox"))
-
-    return eventually(waiting).pop()
-
-
 def test_the_spare_serves_the_next_run_with_its_caches_and_nothing_else_of_the_last(scene):
     def served():
         waiting = spare(scene, "echo kept > ~/.cache/file; touch /tmp/file")
@@ -53,6 +37,68 @@ def test_another_policy_gets_those_caches_and_the_spare_leaves_no_record(scene):
     assert scene.run("cat ~/.cache/file", write=[scene.outside]).stdout == b"kept\n"
     assert not (scene.daemon.state / "sandboxes" / waiting).exists()
     assert waiting not in logged(scene.daemon, "closed")
+
+
+def test_a_spare_takes_on_other_variables_and_limits_and_keeps_none_of_the_last(scene, monkeypatch):
+    monkeypatch.setenv("PASSED", "before")
+    before = {"env": {"set": {"OLD": "1"}, "pass": ["PASSED"]}, "limits": {"timeout": 600}}
+    now = {"env": {"set": {"NEW": "2"}}, "limits": {"timeout": 2, "output": 8}}
+    result = by_a_spare(scene, "echo $OLD$PASSED$NEW; echo 0123456789 >&2; sleep 60", before, now)
+    assert (result.stdout, result.stderr, result.ending) == (b"2\n", b"0123789\n", "timeout")
+    served = records(scene.daemon, "sandbox")[-1]
+    scene.run("true", mode="read-only")  # drops the next spare
+    scene.run("true", policy=now)
+    fresh = records(scene.daemon, "sandbox")[-1]
+    assert {key for key in fresh if fresh[key] != served[key]} == {"sandbox", "seq", "time", "prev", "hash"}
+
+
+def test_a_secret_of_the_policy_that_a_spare_takes_on_stays_out_of_the_log(scene):
+    by_a_spare(scene, ["echo", "made-up-secret"], {}, {"env": {"set": {"SHOP_TOKEN": "made-up-secret"}}})
+    assert records(scene.daemon, "command")[-1]["argv"] == ["echo", "<redacted>"]
+
+
+def test_spares_go_on_while_each_run_has_new_variables(scene):
+    numbers = itertools.count()
+
+    def fourth_had_a_spare():
+        for number in itertools.islice(numbers, 3):
+            assert scene.run("echo $N", policy={"env": {"set": {"N": str(number)}}}).stdout == b"%d\n" % number
+        ahead = waiting(scene)
+        assert scene.run("echo $N", policy={"env": {"set": {"N": "last"}}}).stdout == b"last\n"
+        return logged(scene.daemon, "command")[-1] == ahead
+
+    eventually(fourth_had_a_spare, 120)
+
+
+@pytest.mark.parametrize(
+    "policy",
+    [
+        {"checkpoint": True},
+        {"filesystem": {"read": ["README"]}},
+        {"filesystem": {"git": "read-only"}},
+        {"filesystem": {"observe": False}},
+        {"network": {"allow": ["192.0.2.1"]}},
+        {"network": {"deny": ["example.com"]}},
+        {"network": {"host_ports": [9]}},
+        {"env": {"deny": ["TZ"]}},
+        {"limits": {"tmp": "1MiB"}},
+        {"limits": {"processes": 100}},
+    ],
+    ids=str,
+)
+def test_any_other_difference_gets_a_new_sandbox(scene, policy):
+    ahead = spare(scene, policy=(base := {"network": {"allow": ["example.com"]}}))
+    assert scene.run("true", policy=[base, policy]).exit_code == 0
+    assert logged(scene.daemon, "command")[-1] != ahead
+
+
+def test_a_variable_that_shows_a_folder_is_no_mere_variable(scene):
+    program = write(scene.root / "tools/bin/tool", "echo seen")
+    spare(scene, mode="untrusted", policy=(unstaged := {"stage": False}))
+    with_path = [unstaged, {"env": {"set": {"PATH": f"{program.parent}:{os.defpath}"}}}]
+    for _ in range(2):
+        assert scene.run(f"sh {program}", mode="untrusted", policy=with_path).stdout == b"seen\n"
+    assert b"No such file" in scene.run(f"cat {program}", mode="untrusted", policy=unstaged).stderr
 
 
 def test_an_edit_of_an_extended_file_counts_at_once(scene):

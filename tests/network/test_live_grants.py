@@ -1,6 +1,7 @@
 """Hosts, credentials and requests that are granted to a live sandbox."""
 
 import pytest
+from manager.spares import by_a_spare
 from network.api import API, SECRET
 from network.servers import ALLOWED, OTHER
 from scenes import eventually, write
@@ -40,3 +41,10 @@ def test_credentials_and_requests_are_added_one_by_one(scene, api, monkeypatch):
 def test_rules_cannot_be_put_on_a_host_that_has_none(allowing):
     with pytest.raises(RefusedError, match="may already be sent any request"):
         allowing("*.example.com").grant({"network": {"http": {API: {"allow": ["GET /"]}}}})
+
+
+@pytest.mark.parametrize("addresses", [[], ["192.0.2.0/24"]], ids=["names", "with a proxy inside"])
+def test_a_spare_reaches_the_hosts_of_its_request_and_not_those_of_the_last(scene, web, addresses):
+    before, now = ({"network": {"allow": [host, *addresses]}} for host in (OTHER, ALLOWED))
+    result = by_a_spare(scene, f"curl -fsS https://{ALLOWED}/ && curl -fsS https://{OTHER}/", before, now)
+    assert web.hosts == {ALLOWED} and [denial.target.partition(":")[0] for denial in result.denials] == [OTHER]
