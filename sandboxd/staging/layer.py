@@ -28,9 +28,9 @@ class Overlay:
         """Perhaps under another name. A file that was saved by rename has no such mark."""
         return self.tree.attribute(path, "user.overlay.origin") is not None
 
-    def was_swapped(self, folder: str, found: os.stat_result) -> bool:
-        """Whether the host is known to have had another folder there at first."""
-        return False
+    def is_unchanged(self, path: str, found: os.stat_result, started: int) -> bool:
+        """Whether the host's file is the one that the stage began with."""
+        return found.st_ctime_ns <= started
 
     def removed(self, folder: str, present: dict[str, os.stat_result], replaced: bool) -> Iterator[str]:
         """The names that are gone with no mark of their own."""
@@ -44,8 +44,8 @@ class Copy:
         """Opens what `make_copy` made."""
         self.host, self.tree = host, ExactTree(f"{store}/copy")
         self._first: dict[str, dict[str, tuple[int, ...]]]
-        self._host_inodes: dict[str, int]
-        self._first, self._host_inodes = marshal.loads(Path(store, "first").read_bytes())
+        self._hosts: dict[str, tuple[int, int]]
+        self._first, self._hosts = marshal.loads(Path(store, "first").read_bytes())
 
     def replaces(self, folder: str) -> bool:
         return False
@@ -59,8 +59,8 @@ class Copy:
         first = self._first.get(folder, {}).get(name)
         return bool(first and not stat.S_ISDIR(first[0]))
 
-    def was_swapped(self, folder: str, found: os.stat_result) -> bool:
-        return self._host_inodes.get(folder) != found.st_ino
+    def is_unchanged(self, path: str, found: os.stat_result, started: int) -> bool:
+        return found.st_ctime_ns <= started and _host_version(found) == self._hosts.get(path)
 
     def removed(self, folder: str, present: dict[str, os.stat_result], replaced: bool) -> Iterator[str]:
         return iter(self._first.get(folder, {}).keys() - present.keys())
@@ -74,18 +74,18 @@ def make_copy(host: Tree, store: str, is_hidden: Callable[[str], bool]) -> None:
 
     It is closed too, or `git commit -a` would take its emptiness for a change.
     """
-    tree, first, inodes = Tree(f"{store}/copy"), {}, {}
+    tree, first, hosts = Tree(f"{store}/copy"), {}, dict[str, tuple[int, int]]()
     os.makedirs(tree.top)
     todo = [""]
     for folder in todo:
         with host.folder(folder) as source, tree.folder(folder) as target:
-            inodes[folder] = os.fstat(source).st_ino
             hidden = {name: is_hidden(f"{host.top}/{join(folder, name)}") for name in os.listdir(source)}
-            names = [name for name in hidden if _copy(name, source, target, is_empty=hidden[name])]
-            made = {name: os.lstat(name, dir_fd=target) for name in names}
+            copied = {name: it for name in hidden if (it := _copy(name, source, target, is_empty=hidden[name]))}
+            made = {name: os.lstat(name, dir_fd=target) for name in copied}
+        hosts |= {join(folder, name): _host_version(found) for name, found in copied.items()}
         first[folder] = {name: _version(found) for name, found in made.items()}
         todo += [join(folder, name) for name, found in made.items() if is_folder(found) and not hidden[name]]
-    Path(store, "first").write_bytes(marshal.dumps((first, inodes)))  # beside the copy, where no command can reach
+    Path(store, "first").write_bytes(marshal.dumps((first, hosts)))  # beside the copy, where no command can reach
 
 
 def _version(found: os.stat_result) -> tuple[int, ...]:
@@ -93,8 +93,13 @@ def _version(found: os.stat_result) -> tuple[int, ...]:
     return found.st_mode, found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns
 
 
-def _copy(name: str, source: int, target: int, is_empty: bool) -> bool:
-    """Leaves out sockets, pipes and devices, and what a command could not have read."""
+def _host_version(found: os.stat_result) -> tuple[int, int]:
+    """With no inode, since some file systems change those at any time."""
+    return found.st_ctime_ns, found.st_size
+
+
+def _copy(name: str, source: int, target: int, is_empty: bool) -> os.stat_result | None:
+    """Returns what the host had. Leaves out sockets, pipes and devices, and what a command could not have read."""
     try:
         found = os.lstat(name, dir_fd=source)
         if stat.S_ISLNK(found.st_mode):
@@ -110,9 +115,9 @@ def _copy(name: str, source: int, target: int, is_empty: bool) -> bool:
                 os.fchmod(new.fileno(), 0 if is_empty else found.st_mode & 0o777)
                 os.utime(new.fileno(), ns=(found.st_atime_ns, found.st_mtime_ns))  # or make would build everything
         else:
-            return False
+            return None
     except OSError as error:
         if error.errno not in (errno.ENOENT, errno.EACCES, errno.ELOOP):
             raise
-        return False
-    return True
+        return None
+    return found

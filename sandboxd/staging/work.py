@@ -229,14 +229,11 @@ class StageWork:
                 emptied.update(below)
                 conflicts += [other for other in inside if other not in paths]
             elif found:
-                if found.st_ctime_ns > self._started and found.st_ctime_ns != self._applied.get(path):
+                if not self._is_known(path, found):
                     conflicts.append(path)
                 # A folder that was moved here has a later ctime and its old mtime, and its files show nothing.
                 moved = (n for n, it in folders.items() if it.st_ctime_ns > max(self._started, it.st_mtime_ns))
                 conflicts += [n for n in moved if folders[n].st_ctime_ns != self._folders.get(n)]
-                if path not in self._applied:  # a write in that folder hides this sign too
-                    changed = (n for n, it in folders.items() if it.st_ctime_ns > self._started)
-                    conflicts += [n for n in changed if self._layer.was_swapped(n, folders[n])]
             elif self._was_removed(path, next(iter(folders), ""), repository):
                 conflicts.append(path)
             if kept:
@@ -254,6 +251,12 @@ class StageWork:
                 "written. Rename or remove one of them"
             )
         return sorted(emptied, reverse=True)
+
+    def _is_known(self, path: str, found: os.stat_result) -> bool:
+        """Whether the host's file is the one that we last put there, or else the one that the stage began with."""
+        if path in self._applied:
+            return found.st_ctime_ns == self._applied[path]
+        return self._layer.is_unchanged(path, found, self._started)
 
     def _clashes(self, paths: dict[str, bool], emptied: set[str]) -> Iterator[str]:
         """The new names that are other spellings of one that stays, or of each other."""

@@ -50,9 +50,22 @@ def test_a_copy_sees_an_older_folder_that_the_host_has_moved_in_and_written_in(s
     box = scene.sandbox(stage="copy")
     succeeds(box, f"mkdir -p {folder}; echo staged > {folder}/f")
     scene.host(f"rm -r src; mv backup {folder}; touch {folder}/another")
-    with pytest.raises(ConflictError, match=f"changed {folder} "):
+    with pytest.raises(ConflictError, match=f"changed {folder}/f "):
         box.apply()
     assert (scene.ws / folder / "f").read_text() == "precious\n"
+
+
+@both_kinds
+def test_such_a_folder_is_seen_in_the_place_of_a_file_that_was_applied(scene, stage):
+    scene.host("mkdir src backup; echo old > src/f; echo precious > backup/f")
+    box = scene.sandbox(stage=stage)
+    succeeds(box, "echo staged > src/f")
+    box.apply()
+    succeeds(box, "echo again > src/f")
+    scene.host("rm -r src; mv backup src; touch src/another")
+    with pytest.raises(ConflictError, match="changed src/f "):
+        box.apply()
+    assert (scene.ws / "src/f").read_text() == "precious\n"
 
 
 @both_kinds
