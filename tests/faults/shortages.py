@@ -53,7 +53,8 @@ def uses(client, box, workspace):
     def tool():
         if (answer := box.call("bash", {"command": "echo ok"})).is_error:
             raise SandboxdError(answer.text)
-        assert answer.text.strip() == "ok", answer
+        output, _, note = answer.text.partition("\n")  # a shortage may also come after the command
+        assert output == "ok" and (not note or "did not carry over" in note), answer
         return True
 
     return [
