@@ -69,6 +69,7 @@ class AuditRecorder:
 
     def describe(self, resolved: ResolvedPolicy, ceilings: Sequence[Policy], backend: str, observes: bool) -> None:
         policy, network = resolved.policy, resolved.network
+        self.redactor.forget_variables()  # a spare may have been built for others
         self._learn_secrets(resolved)
         self._opening = {
             "sandbox": self._sandbox,

@@ -80,6 +80,9 @@ class Redactor:
         """Credentials' secrets, which are never forgotten."""
         self._credentials.update(os.fsencode(secret) for secret in secrets if len(secret) >= MIN_KNOWN)
 
+    def forget_variables(self) -> None:
+        self._of_sandbox.clear()
+
     def learn_variables(self, policy: Policy, variables: Mapping[str, str], per_call: bool = False) -> None:
         """A path, or a text with spaces, is more likely a setting with a telling name. So is GOPRIVATE."""
         settings = policy.builtin.settings_names

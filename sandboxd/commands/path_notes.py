@@ -1,7 +1,6 @@
 """Notes on what PATH or an argument names, where a sandbox sees something other than the host does."""
 
 import asyncio
-import copy
 import itertools
 import os
 import re
@@ -13,7 +12,7 @@ from dataclasses import dataclass, field
 
 from sandboxd.commands.finished import TAIL_BYTES, FinishedCommand
 from sandboxd.hostfs.paths import parent
-from sandboxd.hostfs.snapshot import FsSnapshot
+from sandboxd.hostfs.snapshot import FsSnapshot, Stamp, stamp
 from sandboxd.policy.paths import narrowest, programs
 from sandboxd.policy.paths.rules import Access, Rules
 from sandboxd.policy.paths.verdicts import judge
@@ -43,8 +42,8 @@ class _Memory:
 
 
 _memories: weakref.WeakKeyDictionary[Sandbox, _Memory] = weakref.WeakKeyDictionary()
-_clean: weakref.WeakKeyDictionary[Rules, _Memory] = weakref.WeakKeyDictionary()
-"""A first look that found nothing. It holds for all sandboxes of one resolved policy, as a batch's are."""
+_clean: weakref.WeakKeyDictionary[Rules, list[tuple[str, Stamp | None]]] = weakref.WeakKeyDictionary()
+"""PATH's folders, as they were when no program in them was replaced. Sandboxes with one plan share their rules."""
 
 
 async def lost_programs(command: FinishedCommand) -> list[str]:
@@ -52,7 +51,7 @@ async def lost_programs(command: FinishedCommand) -> list[str]:
     sandbox = command.sandbox
     if sandbox.resolved.policy.image:  # which brings its own
         return []
-    memory, protection = _memory(sandbox), sandbox.protection
+    memory, protection, rules = _memory(sandbox), sandbox.protection, sandbox.resolved.rules
     inherited = sandbox.resolved.environment["PATH"]
     search_path = os.fsdecode(command.env.get(b"PATH", b"")) or inherited
     if is_new := search_path != memory.search_path:
@@ -70,15 +69,16 @@ async def lost_programs(command: FinishedCommand) -> list[str]:
         folders = [
             f for f, text in zip(folders, listed, strict=True) if f not in hidden or text in inherited.split(":")
         ]
-        others = sorted(set(programs.suspects(folders, protection, disk)).difference(names)) if is_new else []
-        replaced = [program for program in programs.lost(others, folders, protection, disk) if program.substitute]
-        return programs.lost(dict.fromkeys(names), folders, protection, disk) + replaced
+        found = programs.lost(dict.fromkeys(names), folders, protection, disk)
+        if is_new and (stamps := [(folder, stamp(folder)) for folder in folders]) != _clean.get(rules):
+            others = sorted(set(programs.suspects(folders, protection, disk)).difference(names))
+            found += [program for program in programs.lost(others, folders, protection, disk) if program.substitute]
+            _clean[rules] = [] if found else stamps
+        return found
 
     async with asyncio.timeout(SECONDS):
         found = await asyncio.wrap_future(_threads.submit(look))
     memory.names |= set(names) - {os.path.basename(program.path) for program in found}
-    if is_new and not found:
-        _clean[sandbox.resolved.rules] = _Memory(search_path, set(names))
     by_folder: dict[str, list[programs.LostProgram]] = {}
     for program in found:
         by_folder.setdefault(parent(program.verdict.path), []).append(program)
@@ -107,7 +107,9 @@ async def private_arguments(command: FinishedCommand) -> list[str]:
     A path within a script counts only if the host has it: scripts use /tmp for their own files all the time.
     """
     sandbox = command.sandbox
-    if "/" not in command.command_line or not sandbox.guest.has_mounts:  # with none it is closed, so a denial tells
+    if not sandbox.guest.has_mounts:  # such a folder is closed there, so a denial tells
+        return []
+    if "/" not in command.command_line:
         return []
     memory, protection = _memory(sandbox), sandbox.protection
     denied, paths = {denial.target for denial in command.denials}, dict[str, bool]()
@@ -153,8 +155,7 @@ async def _of_argument(sandbox: Sandbox, path: str, is_on_host: bool) -> str:
 
 
 def _memory(sandbox: Sandbox) -> _Memory:
-    if not (memory := _memories.get(sandbox)):
-        memory = _memories[sandbox] = copy.deepcopy(_clean.get(sandbox.resolved.rules, _Memory()))
+    memory = _memories.setdefault(sandbox, _Memory())
     for remembered in (memory.names, memory.paths):
         if len(remembered) > MAX_REMEMBERED:
             remembered.clear()

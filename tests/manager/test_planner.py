@@ -149,3 +149,13 @@ def test_closing_a_repository_for_a_while_does_not_take_its_protection(scene, op
     repository.chmod(0o755)
     assert settings.read_text() == "{}"
     assert (repository / "file").exists() == (opener == "the host")
+
+
+def test_a_new_host_name_is_in_the_next_sandboxs_hosts_file(scene):
+    with served([*OWN_MOUNTS, "--uts"]) as (client, state):
+        for _ in range(3):
+            client.sandbox(workspace=scene.ws).close()
+        user = ["--user", "--preserve-credentials"] if os.geteuid() else []
+        subprocess.run(["nsenter", "--target", state.parts[2], "--uts", *user, "hostname", "renamed"], check=True)
+        with client.sandbox(workspace=scene.ws) as box:
+            assert "localhost renamed" in succeeds(box, "cat /etc/hosts")

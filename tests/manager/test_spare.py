@@ -52,9 +52,18 @@ def test_a_spare_takes_on_other_variables_and_limits_and_keeps_none_of_the_last(
     assert {key for key in fresh if fresh[key] != served[key]} == {"sandbox", "seq", "time", "prev", "hash"}
 
 
-def test_a_secret_of_the_policy_that_a_spare_takes_on_stays_out_of_the_log(scene):
-    by_a_spare(scene, ["echo", "made-up-secret"], {}, {"env": {"set": {"SHOP_TOKEN": "made-up-secret"}}})
-    assert records(scene.daemon, "command")[-1]["argv"] == ["echo", "<redacted>"]
+def test_a_spare_redacts_the_secrets_of_its_request_and_not_those_of_the_last(scene):
+    before, now = ({"env": {"set": {"SHOP_TOKEN": value}}} for value in ("made-up-before", "made-up-now"))
+    by_a_spare(scene, ["echo", "made-up-before", "made-up-now"], before, now)
+    assert records(scene.daemon, "command")[-1]["argv"] == ["echo", "made-up-before", "<redacted>"]
+
+
+def test_a_program_that_the_host_adds_out_of_sight_meanwhile_gets_its_note(scene, monkeypatch):
+    monkeypatch.setenv("PATH", f"{scene.outside}:{os.environ['PATH']}")
+    for _ in range(2):
+        spare(scene, hide=[scene.outside])
+    write(scene.outside / "ls").chmod(0o755)
+    assert f"not {scene.outside}/ls" in scene.run("true", hide=[scene.outside]).notes[0]
 
 
 def test_spares_go_on_while_each_run_has_new_variables(scene):

@@ -88,8 +88,9 @@ class BubblewrapPlan(base.Plan):
         for path, target in resolved.links.items():
             self._point(self._outer(path), path, ("link", target, None))
         links = {node for name in protection.names for node in replaceable_components(name, self._rules, self._disk)}
+        self._name_files = name_files(resolved)
         self._texts = {
-            path: text for path, text in (name_files(resolved) | self._copies()).items() if self._shows_file(path)
+            path: text for path, text in (self._name_files | self._copies()).items() if self._shows_file(path)
         }
         for file in resolved.settings:
             if file.text is not None:
@@ -107,7 +108,9 @@ class BubblewrapPlan(base.Plan):
         self.left_out = frozenset(hidden - self.paths)
 
     def for_another(self, protection: Protection, stores: base.Stores) -> Self:
-        """Only `steps` says where the stores lie, so nothing is worked out again."""
+        """Nothing that was worked out says where the stores lie, so it holds while the host keeps its name."""
+        if name_files(self.resolved) != self._name_files:
+            return super().for_another(protection, stores)
         twin = copy.copy(self)
         twin.protection, twin.stores, twin._disk = protection, stores, protection.disk
         return twin
