@@ -33,9 +33,11 @@ def comparisons(site: Site) -> Iterator[Comparison]:
     apart = partial(Comparison, peer_name="sandlock", peer=peers.sandlock(site), rounds=40, pause=0.1)
     yield apart("one-shot client.run, 100 ms apart", one_shot, target=1)
     policies = ({"env": {"set": {"CALL": str(number)}}} for number in itertools.count())
-    yield apart("the same, with a new policy each time", lambda: one_shot(policy=next(policies)), target=1.5)
+    yield apart(
+        "the same, with a new policy each time: a variable", lambda: one_shot(policy=next(policies)), target=1.5
+    )
     folders = iter([tempfile.mkdtemp(dir=site.scratch) for _ in range(50)])
-    yield apart("the same, with a new path rule each time", lambda: one_shot(write=[next(folders)]), target=1.5)
+    yield apart("the same, with a new policy each time: a path", lambda: one_shot(write=[next(folders)]), target=1.5)
     yield apart("one-shot client.run on the landlock back end", lambda: one_shot(policy={"backend": "landlock"}))
     # Codex makes and removes protected names in its workspace. In ours, that would drop the spare before each call.
     twin = dataclasses.replace(site, workspace=site.scratch / "twin")
@@ -43,5 +45,5 @@ def comparisons(site: Site) -> Iterator[Comparison]:
     program = partial(Comparison, peer_name="codex sandbox", peer=peers.codex(twin), target=0.3, rounds=30, pause=0.1)
     yield program("sandboxd run -- true, daemon up", cli)
     calls = itertools.count()
-    yield program("the same, with new options each time", lambda: cli("--env", f"CALL={next(calls)}"))
+    yield program("the same, with a new --env each time", lambda: cli("--env", f"CALL={next(calls)}"))
     yield Comparison("sandboxd run -- true, no daemon yet", cli, "srt", peers.srt(site), 1.5, 12, 1, 0.1, before=stop)
