@@ -114,7 +114,10 @@ print(0.2 / (time.monotonic() - began))
 
 @pytest.fixture
 def has_quotas(request, limiting, target):
-    where = request.node.callspec.params["limiting"] != "no cgroups" and cgroup.parents()
+    params = request.node.callspec.params
+    where = params["limiting"] != "no cgroups" and cgroup.parents()
+    if where and where.version == 2 and params["target"] != "delegated":
+        where = cgroup.of_process("self")[""] == where.memory and where  # a daemon that shares the tests' leaf has none
     return target.backend == "docker" or bool(target.backend != "landlock" and where and where.cpu)
 
 
