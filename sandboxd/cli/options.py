@@ -10,7 +10,7 @@ from typing import Any, cast
 from sandboxd.cli import messages
 from sandboxd.cli.project import Project
 from sandboxd.hostfs.paths import within
-from sandboxd.hostfs.snapshot import FsSnapshot, default_workspace
+from sandboxd.hostfs.snapshot import FsSnapshot, check_length, default_workspace
 from sandboxd.policy import units
 from sandboxd_client import InvalidRequestError, RefusedError, _daemon
 from sandboxd_client._wire import Layer, SandboxOptions
@@ -183,6 +183,7 @@ def folder_and_timeout(arguments: argparse.Namespace, folder: str | None) -> tup
 
 def workspace_of(named: str | None, start: str, environment: Mapping[str, str] = os.environ) -> str:
     """The real path of the workspace that the daemon will choose."""
+    check_length(named or start, "the workspace" if named else "the starting folder")
     if named:
         return os.path.realpath(named)
     home = os.path.realpath(environment.get("HOME") or os.path.expanduser("~"))

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 
 from sandboxd.commands.finished import TAIL_BYTES, FinishedCommand
 from sandboxd.hostfs.paths import parent
-from sandboxd.hostfs.snapshot import FsSnapshot, Stamp, stamp
+from sandboxd.hostfs.snapshot import FsSnapshot, Stamp, listed_paths, stamp
 from sandboxd.policy.paths import narrowest, programs
 from sandboxd.policy.paths.rules import Access, Rules
 from sandboxd.policy.paths.verdicts import judge
@@ -62,7 +62,7 @@ async def lost_programs(command: FinishedCommand) -> list[str]:
         return []
 
     def look() -> list[programs.LostProgram]:
-        disk, listed = FsSnapshot(), list(dict.fromkeys(search_path.split(":")))[:MAX_LOOKED_AT]
+        disk, listed = FsSnapshot(), list(dict.fromkeys(listed_paths(search_path)))[:MAX_LOOKED_AT]
         folders = [os.path.join(command.cwd, folder).rstrip("/") or "/" for folder in listed]
         # A call's own PATH must not become a way to list a folder that is hidden.
         hidden = {f for f in folders if protection.rules.decide(disk.real(f)).access is Access.HIDE}

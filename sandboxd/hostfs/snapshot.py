@@ -15,6 +15,7 @@ Kind = Literal["folder", "link", "file", "socket", "pipe", "device"]
 Stamp = tuple[int, ...]
 
 MAX_LINKS = 40  # the kernel's own limit on one lookup
+MAX_PATH_CHARACTERS = 4096  # likewise, in bytes. The cost of following a path grows with its square
 SETTLED_NS = 50_000_000  # a younger file could change again within its timestamp's tick
 _KINDS: dict[int, Kind] = {
     stat.S_IFDIR: "folder",
@@ -76,12 +77,16 @@ class FsSnapshot:
 
     def kind(self, path: str) -> Kind | None:
         """What is at a path that has no symlink above it; None if nothing is."""
-        if path not in self._kinds:
-            self.nodes[path] = self._kinds[path] = None
-            folder = parent(path)
-            if (path == "/" or self.kind(folder) == "folder") and (found := self._look(folder, path)):
-                self.nodes[path], self._kinds[path] = found, _KINDS.get(stat.S_IFMT(found.st_mode), "device")
-        return self._kinds[path]
+        if path in (kinds := self._kinds):
+            return kinds[path]
+        unknown, node = [], path
+        while node not in kinds:  # with no recursion, since a path can be deeper than Python's stack
+            self.nodes[node] = kinds[node] = None
+            unknown.append((node, node := parent(node)))
+        for node, folder in reversed(unknown):
+            if (node == "/" or kinds[folder] == "folder") and (found := self._look(folder, node)):
+                self.nodes[node], kinds[node] = found, _KINDS.get(stat.S_IFMT(found.st_mode), "device")
+        return kinds[path]
 
     def _look(self, folder: str, path: str) -> os.stat_result | None:
         try:
@@ -189,6 +194,16 @@ def error_for(cause: Exception, usual: type[errors.SandboxdError]) -> type[error
     capped = errors.PolicyLimitError, errors.RequestLimitError, errors.SetupLimitError
     is_large = isinstance(cause, OSError) and cause.errno == errno.EFBIG
     return next((kind for kind in capped if is_large and issubclass(kind, usual)), usual)
+
+
+def check_length(path: str, role: str) -> None:
+    if len(path) > MAX_PATH_CHARACTERS:
+        raise errors.RequestLimitError(f"cannot use {role}: its path has more than {MAX_PATH_CHARACTERS:,} characters")
+
+
+def listed_paths(value: str) -> list[str]:
+    """The entries of a variable such as PATH, but for those that are too long to lead anywhere."""
+    return [path for path in value.split(":") if len(path) <= MAX_PATH_CHARACTERS]
 
 
 def default_workspace(disk: FsSnapshot, start: str, home: str) -> str:

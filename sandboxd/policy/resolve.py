@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from sandboxd.hostfs.paths import child, parent, within
-from sandboxd.hostfs.snapshot import FsSnapshot, default_workspace
+from sandboxd.hostfs.snapshot import FsSnapshot, check_length, default_workspace, listed_paths
 from sandboxd.policy import environment, key_agents
 from sandboxd.policy.git import repositories, search
 from sandboxd.policy.load import Policy, builtin_data
@@ -236,7 +236,7 @@ def _too_wide(places: BasePaths, disk: FsSnapshot) -> dict[str, str]:
 
 
 def _places(policy: Policy, caller: Caller, host: DaemonInstall, disk: FsSnapshot, must_exist: bool) -> BasePaths:
-    named_home = caller.environment.get("HOME", "")
+    check_length(named_home := caller.environment.get("HOME", ""), "$HOME")
     home = disk.real(named_home if os.path.isabs(named_home) else host.account_home)
     account_home = disk.real(host.account_home)
     workspace = caller.workspace and _folder(disk, caller.workspace, "the workspace", must_exist)
@@ -253,6 +253,7 @@ def _places(policy: Policy, caller: Caller, host: DaemonInstall, disk: FsSnapsho
 
 
 def _folder(disk: FsSnapshot, path: str, role: str, must_exist: bool = True) -> str:
+    check_length(path, role)
     if not os.path.isabs(path):
         raise InvalidRequestError(f"cannot use {path} as {role}: the path must be absolute")
     kind = disk.kind(disk.real(path))
@@ -293,7 +294,7 @@ def _add_toolchains(rules: Rules, policy: Policy, places: BasePaths, host: Daemo
     if policy.image:  # which brings its own
         names = [name for text in policy.builtin.into_images for name in places.builtin(text)] + [places.start]
     else:
-        names += [name for name in environment.fixed(policy).get("PATH", "").split(":") if name.startswith("/")]
+        names += [name for name in listed_paths(environment.fixed(policy).get("PATH", "")) if name.startswith("/")]
     if (own := rules.at(places.home)) and own.access is Access.TEMP:  # HOME may lead to it by symlinks
         for link in disk.trace(os.path.join("/", places.environment.get("HOME", ""))).links:
             if (rule := rules.decide(link)).basis == "mode" and rule.access in (Access.TEMP, Access.HIDE):

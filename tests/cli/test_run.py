@@ -5,6 +5,8 @@ import subprocess
 import pytest
 from scenes import SANDBOXD, eventually, write
 
+from sandboxd_client import LimitError
+
 pytestmark = pytest.mark.usefixtures("shell_env")
 AS_TYPED = ["env", "--default-signal", SANDBOXD]  # a test run in the background would pass on an ignored SIGINT
 
@@ -111,6 +113,22 @@ def test_the_command_starts_in_the_current_folder_with_its_repository_as_the_wor
         "run", "--write", "../../outside", "sh", "-ec", "touch ../a ../../outside/b; pwd", cwd=scene.ws / "sub"
     )
     assert done.stdout.decode() == f"{scene.ws}/sub\n"
+
+
+def test_a_starting_folder_may_be_deeper_than_pythons_stack(scene):
+    scene.host(f"mkdir -p {(deep := 'a/' * 1200)}; touch {deep}here")
+    try:
+        assert scene.cli("run", "--", "ls", cwd=scene.ws / deep).stdout == b"here\n"
+    finally:
+        scene.host("rm -r a")
+
+
+@pytest.mark.parametrize("option", ["cwd", "workspace"])
+def test_a_path_past_the_kernels_limit_is_refused(scene, option):
+    done = scene.cli("run", f"--{option}", long := "/a" * 30_000, "--", "true")
+    assert done.returncode == 125 and b"more than 4,096 characters" in done.stderr
+    with pytest.raises(LimitError, match="more than 4,096 characters"):
+        scene.run("true", **{option: long})
 
 
 def test_cwd_and_workspace_are_set_apart(scene):

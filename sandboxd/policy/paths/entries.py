@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 from sandboxd.hostfs.paths import ancestors, child, parent, within
-from sandboxd.hostfs.snapshot import FsSnapshot
+from sandboxd.hostfs.snapshot import FsSnapshot, listed_paths
 from sandboxd.policy.environment import is_glob
 from sandboxd.policy.git import repositories
 from sandboxd.policy.load import Layer, Policy
@@ -59,7 +59,8 @@ class BasePaths:
         """
         first, slash, rest = text.partition("/")
         if first.startswith("$"):
-            return [base + slash + rest for base in self.environment.get(first[1:], "").split(":") if base[:1] == "/"]
+            bases = listed_paths(self.environment.get(first[1:], ""))
+            return [base + slash + rest for base in bases if base[:1] == "/"]
         moved = (name + text[len(usual) - 1 :] for usual, name in _XDG.items() if text.startswith(usual))
         return [self.absolute(text), *(path for other in moved for path in self.builtin(other))]
 
