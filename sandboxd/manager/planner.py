@@ -4,16 +4,18 @@ Both are watched as an open sandbox's scan is, and are used again only while not
 """
 
 import asyncio
+import functools
 import os
 import select
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, replace
 from typing import NamedTuple
 
 from sandboxd.guard.guard import Guard, Scan
 from sandboxd.hostfs.snapshot import FsSnapshot
 from sandboxd.hostfs.watch import WatchedSnapshot, Watcher
+from sandboxd.policy import digest
 from sandboxd.policy.ceiling import resolve_under
 from sandboxd.policy.environment import is_glob
 from sandboxd.policy.load import Layer, Policy
@@ -45,6 +47,25 @@ class Planned:
     disk: WatchedSnapshot | None
     """What it was resolved from, if it is to be kept."""
     scan: Scan | None = None
+
+    @functools.cached_property
+    def built_in(self) -> object:
+        """All of the policy but what each command or lookup reads afresh: variables, allowed names, and two limits.
+
+        It names what may differ, so a key or a field that is added later must be the same.
+        """
+        resolved = self.resolved
+        settings, network = digest.settings(resolved.policy), resolved.network
+        for table, keys in {"env": ("set", "pass"), "network": ("allow",), "limits": ("timeout", "output")}.items():
+            settings[table] = {key: value for key, value in settings.get(table, {}).items() if key not in keys}
+        addresses = {pattern: origin for pattern, origin in network.allow.items() if not isinstance(pattern.hosts, str)}
+        return {field.name: getattr(resolved, field.name) for field in fields(resolved)} | {
+            "policy": settings,
+            "rules": list(resolved.rules),
+            "network": (replace(network, allow=addresses), network.inspected),
+            "limits": vars(resolved.limits) | dict.fromkeys(("timeout", "output")),
+            **dict.fromkeys(("environment", "dropped", "grant_checks")),
+        }
 
     def release(self) -> None:
         for disk in filter(None, (self.disk, self.scan and self.scan.disk)):

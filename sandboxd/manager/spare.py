@@ -5,13 +5,10 @@ It has run nothing, and is dropped if the request is unlike those, or anything o
 
 import asyncio
 import contextlib
-import dataclasses
 from collections.abc import Awaitable, Callable
 from typing import NamedTuple
 
 from sandboxd.manager.planner import Planned, Planner, is_repeatable
-from sandboxd.policy import digest
-from sandboxd.policy.resolve import ResolvedPolicy
 from sandboxd.sandbox.sandbox import Sandbox
 from sandboxd_api.errors import SandboxdError
 
@@ -71,22 +68,4 @@ def are_alike(one: Planned, other: Planned) -> bool:
     """Whether a sandbox that was built for one, and has run nothing, can take on the other's policy."""
     if (one.request.caller, one.request.ceilings) != (other.request.caller, other.request.ceilings):
         return False
-    return one is other or _built_in(one.resolved) == _built_in(other.resolved)
-
-
-def _built_in(resolved: ResolvedPolicy) -> object:
-    """All of a policy but what is read afresh for each command or lookup: variables, allowed names, and two limits.
-
-    It names what may differ, so a key or a field that is added later must be the same.
-    """
-    settings, network = digest.settings(resolved.policy), resolved.network
-    for table, keys in {"env": ("set", "pass"), "network": ("allow",), "limits": ("timeout", "output")}.items():
-        settings[table] = {key: value for key, value in settings.get(table, {}).items() if key not in keys}
-    addresses = {pattern: origin for pattern, origin in network.allow.items() if not isinstance(pattern.hosts, str)}
-    return {field.name: getattr(resolved, field.name) for field in dataclasses.fields(resolved)} | {
-        "policy": settings,
-        "rules": list(resolved.rules),
-        "network": (dataclasses.replace(network, allow=addresses), network.inspected),
-        "limits": vars(resolved.limits) | dict.fromkeys(("timeout", "output")),
-        **dict.fromkeys(("environment", "dropped", "grant_checks")),
-    }
+    return one is other or one.built_in == other.built_in
