@@ -1,14 +1,12 @@
 """Finds out whether a run got the sandbox that was built ahead of time."""
 
-import json
-
 from scenes import eventually
+
+from sandboxd.audit.records import records as all_records
 
 
 def records(daemon, event):
-    files = sorted((daemon.state / "audit").iterdir())
-    lines = [json.loads(line) for file in files for line in file.read_text().splitlines()]
-    return [record for record in lines if record["event"] == event]
+    return [record for record in all_records(f"{daemon.state}/audit") if record["event"] == event]
 
 
 def logged(daemon, event):
