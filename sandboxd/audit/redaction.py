@@ -57,7 +57,6 @@ _SHAPES = [
         ((b"private key-----",), rb"private key-----((?:[a-z0-9+/=\n]|\\n){16,})"),
     ]
 ]
-_TRIGGERS = tuple({trigger for triggers, _ in _SHAPES for trigger in triggers})
 _VARIABLE = re.compile(rb"_(?:KEY|PASS|PWD|PAT)=" + _VALUE)  # in lower case, these are seldom secrets
 _LONG_WORD = re.compile(rb"[\w-]{20,}+(?:\.[\w-]{16,}+)*")
 _RANDOM = re.compile(rb"[A-Z0-9]")
@@ -111,7 +110,7 @@ class Redactor:
             if secret in text:
                 yield from (found.span() for found in re.finditer(re.escape(secret), text))
         lowered = text.lower()
-        for triggers, shape in _SHAPES if any(map(lowered.__contains__, _TRIGGERS)) else ():
+        for triggers, shape in _SHAPES:
             if any(map(lowered.__contains__, triggers)):  # far quicker than the pattern, and each exec comes this way
                 yield from (found.span(found.lastindex or 0) for found in shape.finditer(lowered))
         yield from (found.span(found.lastindex or 0) for found in _VARIABLE.finditer(text))

@@ -111,7 +111,7 @@ class Channel:
         if len(data) == protocol.REPLY.size and waiting and not waiting.done():
             errno, first, second, micros, peak = protocol.REPLY.unpack(data)
             # The kernel drops the descriptors that we have no room for.
-            errno = EMFILE if flags and flags & socket.MSG_CTRUNC else errno
+            errno = EMFILE if flags & socket.MSG_CTRUNC else errno
             waiting.set_result(Reply(errno, first, second, fds, (max(micros, 0), max(peak, 0))))
         else:
             close_all(fds)

@@ -109,8 +109,6 @@ async def private_arguments(command: FinishedCommand) -> list[str]:
     sandbox = command.sandbox
     if not sandbox.guest.has_mounts:  # such a folder is closed there, so a denial tells
         return []
-    if "/" not in command.command_line:
-        return []
     memory, protection = _memory(sandbox), sandbox.protection
     denied, paths = {denial.target for denial in command.denials}, dict[str, bool]()
     for text, is_whole in itertools.islice(_named_paths(command), MAX_LOOKED_AT):

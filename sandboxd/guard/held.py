@@ -4,7 +4,6 @@ A held change belongs to a workspace, and outlives its sandbox and the daemon. N
 """
 
 import contextlib
-import functools
 import hashlib
 import logging
 import os
@@ -132,7 +131,7 @@ class HeldStore:
             return sorted(shelf.records.values(), key=lambda it: (it.path, it.time))
 
     def _shelf(self, workspace: str) -> "_Shelf":
-        return self._named(_shelf_name(workspace))
+        return self._named(hashlib.sha256(os.fsencode(workspace)).hexdigest())
 
     def _named(self, name: str) -> "_Shelf":
         with self._lock:
@@ -142,11 +141,6 @@ class HeldStore:
             if len(self._shelves) > MAX_SHELVES and not self._shelves[oldest].lock.locked():
                 del self._shelves[oldest]
         return shelf
-
-
-@functools.lru_cache(MAX_SHELVES)
-def _shelf_name(workspace: str) -> str:
-    return hashlib.sha256(os.fsencode(workspace)).hexdigest()
 
 
 class _Shelf:
